@@ -1,0 +1,116 @@
+"""Segments, and the per-head linear maps between vectors and them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tq_core.codebook import integer_codebook, nearest
+from tq_core.packing import packed_bytes
+
+HEADROOM = 1.05
+"""Fed-forward errors widen what is rounded, so the input is narrowed by this factor."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """`width` codes of `bits` bits each, which share one bfloat16 scale."""
+
+    width: int
+    bits: int
+
+    @property
+    def code_bytes(self) -> int:
+        return packed_bytes(self.width, self.bits)
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        return integer_codebook(self.bits).levels
+
+    @property
+    def target_rms(self) -> float:
+        """The size to which the encoder brings a vector before rounding it to `levels`."""
+        return integer_codebook(self.bits).spread / HEADROOM
+
+
+def spans(segments: Sequence[Segment]) -> Iterator[tuple[Segment, slice]]:
+    """Each segment with its columns in the mapped vector."""
+    ends = itertools.accumulate(segment.width for segment in segments)
+    return ((s, slice(end - s.width, end)) for s, end in zip(segments, ends, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Codec:
+    """How each head's vectors become segments and back. All tensors are contiguous float32.
+
+    With `width` the segments' total:
+
+    - `mean [heads, dim]` and `analysis [heads, dim, width]` give the target, `(x - mean) @ analysis`.
+    - `feedback [heads, width, width]` is strictly upper triangular: row `i` spreads coordinate
+      `i`'s rounding error over the later coordinates of its segment.
+    - `probe [heads, dim, width]` gives the direction along which the scale leaves no error.
+    - `synthesis [heads, width, dim]` maps scaled levels back. Its transpose maps queries, so
+      scores need no reconstruction.
+    """
+
+    segments: tuple[Segment, ...]
+    mean: torch.Tensor
+    analysis: torch.Tensor
+    feedback: torch.Tensor
+    probe: torch.Tensor
+    synthesis: torch.Tensor
+
+    @property
+    def dim(self) -> int:
+        return self.mean.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.synthesis.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def to(self, device: torch.device | str) -> "Codec":
+        moved = {name: tensor.to(device) for name, tensor in self._tensors().items()}
+        return replace(self, segments=self.segments, **moved)
+
+    def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """`[heads, n, dim]` as uint8 codes `[heads, n, width]` and scales `[heads, n, segments]`."""
+        centred = x.float() - self.mean[:, None]
+        targets, probes = centred @ self.analysis, centred @ self.probe
+        codes, scales = [], []
+        for segment, span in spans(self.segments):
+            target, probe = targets[..., span], probes[..., span]
+            levels = target.new_tensor(segment.levels)
+            rms = target.square().mean(-1, keepdim=True).sqrt()
+            pending = target * torch.where(rms > 0, segment.target_rms / rms, 0)
+            codes.append(_round_in_order(pending, levels, self.feedback[:, span, span]))
+            achieved = (probe * levels[codes[-1]]).sum(-1)
+            scales.append(torch.where(achieved == 0, 0, (probe * target).sum(-1) / achieved))
+        return torch.cat(codes, -1).to(torch.uint8), torch.stack(scales, -1).bfloat16()
+
+    def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """The float32 vectors, `[heads, n, dim]`, that `encode`'s result stands for."""
+        parts = [
+            self.mean.new_tensor(segment.levels)[codes[..., span].int()] * scales[..., i, None]
+            for i, (segment, span) in enumerate(spans(self.segments))
+        ]
+        return torch.cat(parts, -1) @ self.synthesis + self.mean[:, None]
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in vars(self).items() if name != "segments"}
+
+
+def _round_in_order(
+    pending: torch.Tensor, levels: torch.Tensor, feedback: torch.Tensor
+) -> torch.Tensor:
+    """The error feedback of GPTQ (Frantar et al., 2022) and LDLQ (Chee et al., 2023)."""
+    codes = []
+    for i in range(pending.shape[-1]):
+        codes.append(nearest(pending[..., i], levels))
+        error = pending[..., i] - levels[codes[-1]]
+        pending = pending - error[..., None] * feedback[:, None, i]
+    return torch.stack(codes, -1)

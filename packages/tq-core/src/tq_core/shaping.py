@@ -1,0 +1,82 @@
+"""Centring, balancing and noise shaping: a codec fitted to where each head's error is felt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tq_core.codec import Codec, Segment, spans
+from tq_core.rotation import random_rotation
+
+STATISTICS_DAMPING = 0.01
+FEEDBACK_DAMPING = 0.05
+WHITENING = 0.25
+"""Balanced coordinates are scaled by their variance to the minus this power. 0.5 would be optimal
+for vectors that follow the statistics exactly; less is safer for those that do not."""
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics:
+    """`mean [heads, dim]`, `covariance` and `metric`, both `[heads, dim, dim]`.
+
+    An error `e` in a vector costs `e @ metric @ e`. For attention keys the metric is the queries'
+    second moment; for values it is the Gram matrix of the output projection.
+    """
+
+    mean: torch.Tensor
+    covariance: torch.Tensor
+    metric: torch.Tensor
+
+    def __post_init__(self) -> None:
+        shapes = [tuple(tensor.shape) for tensor in vars(self).values()]
+        if self.mean.ndim != 2 or shapes[1:] != [(*shapes[0], shapes[0][1])] * 2:
+            raise ValueError(f"expected [heads, dim] and twice [heads, dim, dim], got {shapes}")
+        if not all(tensor.isfinite().all() for tensor in vars(self).values()):
+            raise ValueError("the statistics hold NaN or infinity")
+
+    @classmethod
+    def measure(cls, samples: torch.Tensor, metric: torch.Tensor) -> "Statistics":
+        """From `samples [heads, n, dim]`; the result is float32, on the CPU."""
+        mean = samples.float().mean(1)
+        centred = samples - mean[:, None]
+        covariance = centred.mT @ centred / samples.shape[1]
+        return cls(mean.cpu(), covariance.cpu(), metric.float().cpu())
+
+
+def _normalised(matrix: torch.Tensor) -> torch.Tensor:
+    """Scaled to a mean diagonal of one."""
+    level = matrix.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    return matrix / level.clamp_min(torch.finfo(matrix.dtype).tiny)
+
+
+def _damped_factor(matrix: torch.Tensor) -> torch.Tensor:
+    """A Cholesky factor. Damping follows each channel's own size, so outliers swamp no others."""
+    matrix = _normalised(matrix.double())
+    damping = STATISTICS_DAMPING * matrix.diagonal(dim1=1, dim2=2) + 1e-7
+    return torch.linalg.cholesky(matrix + damping.diag_embed())
+
+
+def fit_codec(statistics: Statistics, segments: Sequence[Segment], seed: int = 0) -> Codec:
+    """A codec whose segments take the directions in falling order of importance."""
+    dim = statistics.mean.shape[1]
+    if (width := sum(segment.width for segment in segments)) != dim:
+        raise ValueError(f"the segments are {width} wide in all, but the vectors have {dim} entries")
+    # Balancing, as in Moore's balanced realisations (1981): covariance and metric both become
+    # diag(spectrum). Partial whitening then moves some of the spectrum from one to the other.
+    spread, felt = _damped_factor(statistics.covariance), _damped_factor(statistics.metric)
+    left, spectrum, _ = torch.linalg.svd(spread.mT @ felt)
+    spectrum = spectrum / spectrum.mean(1, keepdim=True)
+    basis = torch.linalg.solve(spread.mT, left) * spectrum[:, None] ** (0.5 - WHITENING)
+    weights = spectrum ** (1 + 2 * WHITENING)
+
+    analysis, probe, feedback = (torch.zeros_like(basis) for _ in range(3))
+    for segment, span in spans(segments):
+        rotation = random_rotation(segment.width, seed).double()
+        metric = _normalised(rotation.T @ (weights[:, span, None] * rotation))
+        metric += FEEDBACK_DAMPING * torch.eye(segment.width, device="cpu")
+        factor = torch.linalg.cholesky(torch.linalg.inv(metric), upper=True)
+        feedback[:, span, span] = (factor / factor.diagonal(dim1=1, dim2=2)[..., None]).triu(1)
+        analysis[..., span] = basis[..., span] @ rotation
+        probe[..., span] = analysis[..., span] @ metric
+    tensors = statistics.mean, analysis, feedback, probe, torch.linalg.inv(analysis)
+    return Codec(tuple(segments), *(tensor.float().contiguous() for tensor in tensors))
