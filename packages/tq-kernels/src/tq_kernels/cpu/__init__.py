@@ -1,0 +1,6 @@
+"""Vectorised, threaded CPU kernels, compiled by numba on first use and cached on disk."""
+
+from tq_kernels.cpu.attention import attend
+from tq_kernels.cpu.encode import store
+
+__all__ = ["attend", "store"]

@@ -1,0 +1,144 @@
+"""Attention over pages, in 8-bit integer arithmetic.
+
+Queries and softmax weights are rounded to bytes. That error is about a tenth of a 4-bit code's.
+"""
+
+import numpy as np
+from numba import float32, int8, int32, uint8
+
+from tq_kernels.cpu import memory, panels
+from tq_kernels.cpu.linear import add_product, add_scaled, dot, fill_zeros
+from tq_kernels.cpu.memory import Pool, Side
+from tq_kernels.cpu.simd import (
+    Pointer,
+    convert,
+    halves,
+    inlined,
+    jit,
+    keep_lanes,
+    load,
+    max_lane,
+    pointer,
+    prefetch,
+    save,
+)
+from tq_kernels.cpu.softmax import Block, absorb
+from tq_kernels.layout import LEVEL_BIAS, MAX_SEGMENTS, PAGE_TOKENS, Placement
+from tq_kernels.tables import PARTS
+
+_TINY = 1e-30
+_QUERY_HEADER = 2
+"""A row's slot for a key segment holds two floats, the step and the bias, and then the bytes."""
+
+
+@jit
+def attend_pages(
+    block: Block, rows: int, keys: Side, values: Side, pages: Pool, source: tuple[int, ...]
+) -> None:
+    """Start `block`'s softmax with positions `low` up to `high` of one sequence and head."""
+    seq, head, low, high, page_bytes = source
+    for row in range(rows):
+        _map_query(block, row, keys, head)
+        fill_zeros(block.coded_output + row * block.stride, block.stride)
+    last = (high - 1) // PAGE_TOKENS
+    for column in range(low // PAGE_TOKENS, last + 1):
+        page = memory.block_at(pages, seq, head, column)
+        upcoming = memory.block_at(pages, seq, head, min(column + 1, last))
+        first = max(low - column * PAGE_TOKENS, 0)
+        end = min(high - column * PAGE_TOKENS, PAGE_TOKENS)
+        for segment in range(keys.num_segments):
+            _score(block, rows, page, memory.placement(keys, segment), segment)
+        share = (page_bytes // rows + 63) // 64 * 64
+        for row in range(rows):
+            for line in range(row * share, min((row + 1) * share, page_bytes), 64):
+                prefetch(upcoming + line)
+            absorb(block, row, first, end)
+        lane = 0
+        for segment in range(values.num_segments):
+            place = memory.placement(values, segment)
+            _accumulate(block, rows, page, place, block.coded_output + lane, first, end)
+            lane += panels.value_lanes(place)
+    for row in range(rows):
+        _unmap(block, row, keys, values, head)
+
+
+@inlined
+def _query_slot(block: Block, row: int, segment: int) -> Pointer:
+    return block.query_codes + (row * block.stride + segment * (block.stride // MAX_SEGMENTS))
+
+
+@jit
+def _map_query(block: Block, row: int, keys: Side, head: int) -> None:
+    query, mapped = block.queries + row * block.stride, block.panel
+    for segment in range(keys.num_segments):
+        place = memory.placement(keys, segment)
+        synthesis = pointer(keys.synthesis, float32) + (head * keys.width + place.start) * keys.dim
+        parts, count = PARTS[place.bits], 4 * panels.key_groups(place)
+        fill_zeros(mapped, count)
+        for part in range(parts):
+            for column in range(place.width // parts):
+                direction = synthesis + (column * parts + part) * keys.dim
+                mapped[part * (count // parts) + column] = dot(query, direction, keys.dim)
+        # The step keeps each entry within int8, and the four that share a 16-bit sum within 256.
+        step = float32(_TINY)
+        for i in range(0, count // 2, 2):
+            a, b = abs(mapped[i]), abs(mapped[i + 1])
+            c, d = abs(mapped[i + count // 2]), abs(mapped[i + count // 2 + 1])
+            step = max(step, max(a, b, c, d) * float32(1 / 127), (a + b + c + d) * float32(1 / 254))
+        slot, total = _query_slot(block, row, segment), float32(0)
+        for i in range(count):
+            code = np.rint(mapped[i] / step)
+            pointer(slot + _QUERY_HEADER, int8)[i] = int32(code)
+            total += code
+        slot[0], slot[1] = step, total * LEVEL_BIAS
+
+
+@inlined
+def _score(block: Block, rows: int, page: Pointer, place: Placement, segment: int) -> None:
+    panel, groups = pointer(block.panel, uint8), panels.key_groups(place)
+    panels.expand_keys(page, place, panel)
+    save(block.spare, panels.scales(page, place))
+    for row in range(rows):
+        slot, scores = _query_slot(block, row, segment), block.scores + row * PAGE_TOKENS
+        products = panels.key_products(panel, pointer(slot + _QUERY_HEADER, uint8), groups)
+        term = (products - slot[1]) * slot[0] * load(block.spare, PAGE_TOKENS)
+        save(scores, term + load(scores, PAGE_TOKENS) if segment else term)
+
+
+@inlined
+def _accumulate(
+    block: Block, rows: int, page: Pointer, place: Placement, output: Pointer, first: int, end: int
+) -> None:
+    panel, lanes = pointer(block.panel, uint8), panels.value_lanes(place)
+    panels.expand_values(page, place, panel)
+    save(block.spare, keep_lanes(panels.scales(page, place), first, end, 0))
+    codes = pointer(block.spare + PAGE_TOKENS, uint8)
+    for row in range(rows):
+        weights = load(block.scores + row * PAGE_TOKENS, PAGE_TOKENS) * load(block.spare, PAGE_TOKENS)
+        early, late = halves(weights)
+        step = max_lane(early + late) * float32(1 / 255) + float32(_TINY)
+        save(codes, convert(convert(weights * (float32(1) / step) + 0.5, int32), uint8))
+        for lane in range(0, lanes, 64):
+            total = output + (row * block.stride + lane)
+            products = panels.value_products(panel + 4 * lane, codes, lanes)
+            save(total, products * step + load(total, 64) * block.decay[row])
+
+
+@jit
+def _unmap(block: Block, row: int, keys: Side, values: Side, head: int) -> None:
+    """Back to the model's coordinates, and to the scores that exact tokens have."""
+    coded, output = block.coded_output + row * block.stride, block.output + row * block.stride
+    for segment in range(values.num_segments):
+        place = memory.placement(values, segment)
+        parts = PARTS[place.bits]
+        columns = place.width // parts
+        for part in range(parts):
+            for column in range(columns):
+                block.spare[place.start + column * parts + part] = coded[part * columns + column]
+        coded = coded + panels.value_lanes(place)
+    synthesis = pointer(values.synthesis, float32) + head * values.width * values.dim
+    add_product(output, block.spare, synthesis, values.width, values.dim)
+    value_mean = pointer(values.mean, float32) + head * values.dim
+    add_scaled(output, value_mean, block.total[row], values.dim)
+    key_mean = pointer(keys.mean, float32) + head * keys.dim
+    block.peak[row] += dot(block.queries + row * block.stride, key_mean, keys.dim)

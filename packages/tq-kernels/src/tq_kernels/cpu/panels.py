@@ -1,0 +1,178 @@
+"""A page's codes as int8 panels in the first-level cache, and products with them.
+
+A panel is `[groups, lanes, 4]`: four consecutive terms of the sum for each output lane, which is
+how byte dot products take them. For keys the lanes are tokens; for values, coordinates. Expanding
+a page once serves any number of queries.
+"""
+
+import numpy as np
+from numba import float32, int32, uint8, uint32, uint64
+
+from tq_kernels.cpu.isa import dot8, lookup
+from tq_kernels.cpu.simd import (
+    Pointer,
+    Vector,
+    concat,
+    convert,
+    inlined,
+    interleave,
+    jit,
+    load,
+    pointer,
+    save,
+    splat,
+    view,
+)
+from tq_kernels.layout import LEVEL_BIAS, PAGE_TOKENS, Placement
+from tq_kernels.tables import LEVELS, MASKS, PARTS, PLANES, SHIFTS
+
+_GROUP_BYTES = 4 * PAGE_TOKENS
+_TOKEN_GROUPS = PAGE_TOKENS // 4
+
+Pair = tuple[int, int]
+
+
+@inlined
+def _transposed(source: Pointer, stride: int) -> tuple[Vector, Vector, Vector, Vector]:
+    """Four 32-bit words from each of eight rows, as one vector per word."""
+    a = view(concat(load(source, 16), load(source + 4 * stride, 16)), uint32)
+    b = view(concat(load(source + stride, 16), load(source + 5 * stride, 16)), uint32)
+    c = view(concat(load(source + 2 * stride, 16), load(source + 6 * stride, 16)), uint32)
+    d = view(concat(load(source + 3 * stride, 16), load(source + 7 * stride, 16)), uint32)
+    ab_low, ab_high = interleave(a, b)
+    cd_low, cd_high = interleave(c, d)
+    first, second = interleave(view(ab_low, uint64), view(cd_low, uint64))
+    third, fourth = interleave(view(ab_high, uint64), view(cd_high, uint64))
+    return view(first, uint32), view(second, uint32), view(third, uint32), view(fourth, uint32)
+
+
+@inlined
+def _field(plane: Vector, bits: int, pair: int, index: int) -> Vector:
+    return plane >> SHIFTS[bits, pair, index] & MASKS[bits, pair, index] * 0x01010101
+
+
+@inlined
+def _emit(
+    bits: int, planes: tuple[Vector, Vector, Vector], table: Vector, target: Pointer, stride: int
+) -> None:
+    for pair in range(PARTS[bits] // 2):
+        nibbles = _field(planes[0], bits, pair, 0)
+        nibbles = nibbles | _field(planes[1], bits, pair, 1) | _field(planes[2], bits, pair, 2)
+        low, high = nibbles & 0x0F0F0F0F, nibbles >> 4 & 0x0F0F0F0F
+        save(target + 2 * pair * stride, lookup(table, view(low, uint8)))
+        save(target + (2 * pair + 1) * stride, lookup(table, view(high, uint8)))
+
+
+@inlined
+def _expand_as(
+    bits: int, bias: int, source: Pointer, shape: Pair, strides: Pair, panel: Pointer, steps: Pair
+) -> None:
+    rows, words = shape
+    row_stride, plane_stride = strides
+    word_step, part_step = steps
+    table = load(pointer(np.int64(LEVELS.ctypes.data), uint8) + 16 * bits, 16) + bias
+    # Backwards, so that a ragged last vector is overwritten by the part that it runs into.
+    for row in range((rows - 1) // 8 * 8, -1, -8):
+        for word in range(0, words, 4):
+            start, target = source + (row * row_stride + 4 * word), panel + (4 * row + word * word_step)
+            a = b = c = _transposed(start, row_stride)
+            if PLANES[bits] == 3:
+                b = _transposed(start + plane_stride, row_stride)
+                c = _transposed(start + 2 * plane_stride, row_stride)
+            _emit(bits, (a[0], b[0], c[0]), table, target, part_step)
+            if word + 1 < words:
+                _emit(bits, (a[1], b[1], c[1]), table, target + word_step, part_step)
+            if word + 2 < words:
+                _emit(bits, (a[2], b[2], c[2]), table, target + 2 * word_step, part_step)
+            if word + 3 < words:
+                _emit(bits, (a[3], b[3], c[3]), table, target + 3 * word_step, part_step)
+
+
+@jit
+def _expand(
+    bits: int, bias: int, source: Pointer, shape: Pair, strides: Pair, panel: Pointer, steps: Pair
+) -> None:
+    """Each branch inlines a copy in which the bit fields are constants."""
+    if bits == 4:
+        _expand_as(np.int64(4), bias, source, shape, strides, panel, steps)
+    elif bits == 3:
+        _expand_as(np.int64(3), bias, source, shape, strides, panel, steps)
+    elif bits == 2:
+        _expand_as(np.int64(2), bias, source, shape, strides, panel, steps)
+    else:
+        _expand_as(np.int64(1), bias, source, shape, strides, panel, steps)
+
+
+@jit
+def key_groups(place: Placement) -> int:
+    parts = PARTS[place.bits]
+    return parts * ((place.width // parts + 3) // 4)
+
+
+@jit
+def expand_keys(page: Pointer, place: Placement, panel: Pointer) -> None:
+    """Levels plus `LEVEL_BIAS`, part by part, each part padded to a whole group."""
+    columns = place.width // PARTS[place.bits]
+    words = (columns + 3) // 4
+    shape, strides = (PAGE_TOKENS, words), (place.token_stride, columns)
+    steps = (_GROUP_BYTES, words * _GROUP_BYTES)
+    _expand(place.bits, np.int64(LEVEL_BIAS), page + place.offset, shape, strides, panel, steps)
+
+
+@jit
+def value_lanes(place: Placement) -> int:
+    """Whole vectors, with room for a ragged last one."""
+    ragged = place.width // PARTS[place.bits] % 8 != 0
+    return (place.width + 8 * ragged + 63) // 64 * 64
+
+
+@jit
+def expand_values(page: Pointer, place: Placement, panel: Pointer) -> None:
+    """Signed levels, with the lanes ordered part by part."""
+    columns = place.width // PARTS[place.bits]
+    shape, strides = (columns, _TOKEN_GROUPS), (PAGE_TOKENS, columns * PAGE_TOKENS)
+    steps = (4 * value_lanes(place), 4 * columns)
+    _expand(place.bits, np.int64(0), page + place.offset, shape, strides, panel, steps)
+
+
+@inlined
+def _everywhere(four_bytes: Pointer) -> Vector:
+    return view(splat(pointer(four_bytes, int32)[0], 64), uint8)
+
+
+@inlined
+def key_products(panel: Pointer, query: Pointer, groups: int) -> Vector:
+    """An int8 query times 64 tokens. Group `i` shares a 16-bit sum with `i + groups / 2`."""
+    total = splat(int32(0), 64)
+    for i in range(groups // 2):
+        j = i + groups // 2
+        total = dot8(
+            total,
+            load(panel + i * _GROUP_BYTES, _GROUP_BYTES),
+            _everywhere(query + 4 * i),
+            load(panel + j * _GROUP_BYTES, _GROUP_BYTES),
+            _everywhere(query + 4 * j),
+        )
+    return convert(total, float32)
+
+
+@inlined
+def value_products(panel: Pointer, weights: Pointer, lanes: int) -> Vector:
+    """uint8 weights times 64 of the `lanes`. Token `t` shares a 16-bit sum with `t + 32`."""
+    total = splat(int32(0), 64)
+    for i in range(_TOKEN_GROUPS // 2):
+        j = i + _TOKEN_GROUPS // 2
+        total = dot8(
+            total,
+            _everywhere(weights + 4 * i),
+            load(panel + 4 * i * lanes, _GROUP_BYTES),
+            _everywhere(weights + 4 * j),
+            load(panel + 4 * j * lanes, _GROUP_BYTES),
+        )
+    return convert(total, float32)
+
+
+@inlined
+def scales(page: Pointer, place: Placement) -> Vector:
+    pairs = load(pointer(page + place.scale_offset, uint32), PAGE_TOKENS)
+    return view(pairs >> 16 * place.scale_half << 16, float32)

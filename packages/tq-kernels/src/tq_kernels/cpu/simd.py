@@ -1,0 +1,267 @@
+"""Typed pointers and fixed-size vectors for numba, with the same meaning on every processor.
+
+Vectors may be wider than the machine's registers; LLVM splits them. Lane counts are literals.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+Pointer = Any
+Vector = Any
+Lowering = tuple[Any, Callable[..., Any]] | None
+
+I32 = ir.IntType(32)
+
+jit = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inlined = numba.njit(
+    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
+)
+kernel = numba.njit(error_model="numpy", nogil=True, parallel=True, cache=True)
+
+
+class PointerType(types.CPointer):
+    """Indexed like a C pointer; adding an integer moves it by that many elements."""
+
+
+class VectorType(types.Type):
+    def __init__(self, dtype: types.Number, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"{dtype}x{lanes}")
+
+
+register_model(PointerType)(models.PointerModel)
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, vector.lanes))
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: Any) -> ir.Value:
+    order = list(order)
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(order)), order))
+
+
+def _broadcast(context: Any, builder: Any, value: Any, source: Any, vector: VectorType) -> Any:
+    if isinstance(source, VectorType):
+        return value
+    empty = ir.Constant(context.get_value_type(vector), None)
+    first = builder.insert_element(empty, context.cast(builder, value, source, vector.dtype), I32(0))
+    return shuffle(builder, first, first, [0] * vector.lanes)
+
+
+@intrinsic
+def pointer(_: Any, address: Any, dtype: Any) -> Lowering:
+    """An integer address, or another pointer, as a pointer to `dtype`."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        convert = builder.inttoptr if isinstance(address, types.Integer) else builder.bitcast
+        return convert(args[0], context.get_value_type(signature.return_type))
+
+    return PointerType(dtype.dtype)(address, dtype), lower
+
+
+@intrinsic
+def _advance(_: Any, start: Any, count: Any) -> Lowering:
+    return start(start, types.intp), lambda c, builder, s, args: builder.gep(args[0], args[1:])
+
+
+@overload(operator.add, strict=False)
+def _pointer_add(a: Any, b: Any) -> Any:
+    return (lambda a, b: _advance(a, b)) if isinstance(a, PointerType) else None
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, source: Any, lanes: Any) -> Lowering:
+    vector = VectorType(source.dtype, lanes.literal_value)
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.bitcast(args[0], context.get_value_type(vector).as_pointer())
+        return builder.load(address, align=1)
+
+    return vector(source, lanes), lower
+
+
+@intrinsic
+def save(_: Any, target: Any, vector: Any) -> Lowering:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()), align=1)
+
+    return types.void(target, vector), lower
+
+
+@intrinsic
+def prefetch(_: Any, source: Any) -> Lowering:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        read, into_level_2, data = I32(0), I32(2), I32(1)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), args[0], read, into_level_2, data)
+
+    return types.void(source), lower
+
+
+@intrinsic(prefer_literal=True)
+def splat(_: Any, value: Any, lanes: Any) -> Lowering:
+    vector = VectorType(value, lanes.literal_value)
+    return vector(value, lanes), lambda c, b, s, args: _broadcast(c, b, args[0], value, vector)
+
+
+@intrinsic
+def view(_: Any, vector: Any, dtype: Any) -> Lowering:
+    """The same bits as lanes of another type."""
+    result = VectorType(dtype.dtype, vector.lanes * vector.dtype.bitwidth // dtype.dtype.bitwidth)
+    return result(vector, dtype), lambda c, b, s, args: b.bitcast(args[0], c.get_value_type(result))
+
+
+@intrinsic
+def convert(_: Any, vector: Any, dtype: Any) -> Lowering:
+    """Each lane's value in another type. Integers widen as unsigned; floats truncate."""
+    source, target = vector.dtype, dtype.dtype
+    result = VectorType(target, vector.lanes)
+    if isinstance(source, types.Float):
+        name = "fptosi"
+    elif isinstance(target, types.Float):
+        name = "sitofp"
+    else:
+        name = "zext" if target.bitwidth > source.bitwidth else "trunc"
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return getattr(builder, name)(args[0], context.get_value_type(result))
+
+    return result(vector, dtype), lower
+
+
+@intrinsic
+def swap_float16(_: Any, vector: Any) -> Lowering:
+    """float16 bit patterns in uint16 lanes to float32, or back."""
+    widen = vector.dtype == types.uint16
+    result = VectorType(types.float32 if widen else types.uint16, vector.lanes)
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves, target = ir.VectorType(ir.HalfType(), vector.lanes), context.get_value_type(result)
+        if widen:
+            return builder.fpext(builder.bitcast(args[0], halves), target)
+        return builder.bitcast(builder.fptrunc(args[0], halves), target)
+
+    return result(vector), lower
+
+
+def _lanewise(emit: Callable[..., ir.Value]) -> Any:
+    """An intrinsic on a vector and a second vector or scalar."""
+
+    @intrinsic
+    def function(_: Any, a: Any, b: Any) -> Lowering:
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return emit(builder, args[0], _broadcast(context, builder, args[1], b, a))
+
+        return a(a, b), lower
+
+    return function
+
+
+def _define(symbol: Callable[..., Any], on_integers: str, on_floats: str = "") -> None:
+    def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+        if isinstance(a.type.element, ir.IntType):
+            return getattr(builder, on_integers)(a, b)
+        return getattr(builder, on_floats)(a, b, flags=("contract",))
+
+    function = _lanewise(emit)
+
+    @overload(symbol, strict=False, jit_options={"forceinline": True})
+    def _(a: Any, b: Any) -> Any:
+        return (lambda a, b: function(a, b)) if isinstance(a, VectorType) else None
+
+
+_define(operator.add, "add", "fadd")
+_define(operator.sub, "sub", "fsub")
+_define(operator.mul, "mul", "fmul")
+_define(operator.and_, "and_")
+_define(operator.or_, "or_")
+_define(operator.lshift, "shl")
+_define(operator.rshift, "lshr")
+
+
+def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", b, a), b, a)
+
+
+maximum = _lanewise(_larger)
+"""Of floats. NaN in the first argument is kept."""
+
+
+def _reduction(combine: Callable[..., ir.Value]) -> Any:
+    @intrinsic
+    def function(_: Any, vector: Any) -> Lowering:
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            x = args[0]
+            while half := x.type.count // 2:
+                low, high = (shuffle(builder, x, x, range(i, i + half)) for i in (0, half))
+                x = combine(builder, low, high)
+            return builder.extract_element(x, I32(0))
+
+        return vector.dtype(vector), lower
+
+    return function
+
+
+max_lane = _reduction(_larger)
+sum_lanes = _reduction(ir.IRBuilder.fadd)
+
+
+@intrinsic
+def keep_lanes(_: Any, vector: Any, low: Any, high: Any, fill: Any) -> Lowering:
+    """`vector` in lanes `low` up to `high`, and `fill` in the others."""
+    numbers = VectorType(types.int32, vector.lanes)
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = ir.Constant(context.get_value_type(numbers), list(range(vector.lanes)))
+        inside = builder.and_(
+            builder.icmp_signed(">=", lanes, _broadcast(context, builder, args[1], low, numbers)),
+            builder.icmp_signed("<", lanes, _broadcast(context, builder, args[2], high, numbers)),
+        )
+        return builder.select(inside, args[0], _broadcast(context, builder, args[3], fill, vector))
+
+    return vector(vector, low, high, fill), lower
+
+
+@intrinsic
+def concat(_: Any, a: Any, b: Any) -> Lowering:
+    result = VectorType(a.dtype, 2 * a.lanes)
+    return result(a, a), lambda c, builder, s, args: shuffle(builder, *args, range(result.lanes))
+
+
+@intrinsic
+def halves(_: Any, vector: Any) -> Lowering:
+    half = VectorType(vector.dtype, vector.lanes // 2)
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        parts = [shuffle(builder, *args * 2, range(i, i + half.lanes)) for i in (0, half.lanes)]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(half, 2)(vector), lower
+
+
+@intrinsic
+def interleave(_: Any, a: Any, b: Any) -> Lowering:
+    """Within every 16 bytes, alternate the lanes of `a` and `b`: the low halves, then the high."""
+    span = 128 // a.dtype.bitwidth
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        low = [i // span * span + i % span // 2 + i % 2 * a.lanes for i in range(a.lanes)]
+        parts = [shuffle(builder, *args, [i + skip for i in low]) for skip in (0, span // 2)]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(a, 2)(a, a), lower

@@ -1,0 +1,59 @@
+"""The two entry points. They validate, and the device picks the implementation."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+
+from tq_kernels.paged import Batch, LayerCache, check_tensor
+
+
+@functools.cache
+def _implementation(device: torch.device) -> ModuleType:
+    name = {"cpu": "cpu", "cuda": "gpu"}.get(device.type, "twin")
+    return importlib.import_module(f"tq_kernels.{name}")
+
+
+def _check_step(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
+    rows = (len(key), cache.num_kv_heads)
+    check_tensor("key", key, (*rows, cache.keys.dim), cache.recent.dtype, cache)
+    check_tensor("value", value, (*rows, cache.values.dim), cache.recent.dtype, cache)
+    check_tensor("seq_lens", batch.seq_lens, (batch.size,), torch.int32, cache)
+
+
+def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
+    """Encode the step's `[tokens, kv_heads, dim]` keys and values into `cache`'s three pools."""
+    _check_step(key, value, cache, batch)
+    if batch.max_query_len:
+        _implementation(key.device).store(key, value, cache, batch)
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cache: LayerCache,
+    batch: Batch,
+    scale: float,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Causal attention of `query [tokens, heads, key_dim]`, as `[tokens, heads, value_dim]`.
+
+    Decode steps and prefill chunks may share a batch. Extra memory does not grow with the history.
+    The step's own tokens are read from `key` and `value`, so `store` may run before or after this,
+    unless it would overwrite a ring buffer. Rows that belong to no sequence are left untouched.
+    """
+    _check_step(key, value, cache, batch)
+    heads = query.shape[-2]
+    check_tensor("query", query, (len(key), heads, cache.keys.dim), key.dtype, cache)
+    if heads % cache.num_kv_heads:
+        raise ValueError(f"{heads} query heads cannot share {cache.num_kv_heads} KV heads evenly")
+    shape = (len(key), heads, cache.values.dim)
+    if out is None:
+        out = query.new_empty(shape)
+    else:
+        check_tensor("out", out, shape, key.dtype, cache)
+    if batch.max_query_len:
+        _implementation(key.device).attend(query, key, value, cache, batch, scale, out)
+    return out

@@ -1,0 +1,156 @@
+"""The bytes of a page: `PAGE_TOKENS` tokens of one KV head. Everything else derives from this.
+
+A page holds, in order:
+
+- each value segment, as `[code_bytes, PAGE_TOKENS]`;
+- each key segment, as `[PAGE_TOKENS, code_bytes]`;
+- the bfloat16 scales, keys' first, in pairs: `[pairs, PAGE_TOKENS, 2]`.
+
+So the axis that attention sums over is contiguous in both keys and values. The scales come last
+because the CPU kernels read whole vectors, which may run a little past a segment's end.
+
+A token's `code_bytes` are one or more equal *planes*. One byte from the same *column* of each plane
+holds `parts` consecutive codes. `FIELDS` says where their bits are.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tq_core import Segment
+from tq_core.codec import spans
+
+PAGE_TOKENS = 64
+PAIR_BYTES = 4 * PAGE_TOKENS
+MAX_SEGMENTS = 2
+MAX_WIDTH = 512
+WIDTH_MULTIPLE = 16
+
+LEVEL_BIAS = 64
+"""Added to levels for the instructions that need them unsigned."""
+
+
+class Field(NamedTuple):
+    plane: int
+    shift: int
+    mask: int
+
+
+FIELDS: dict[int, tuple[tuple[Field, ...], ...]] = {
+    4: ((Field(0, 0, 0xFF),),),
+    3: (
+        *((Field(plane, 0, 0x77),) for plane in range(3)),
+        (Field(0, 3, 0x11), Field(1, 2, 0x22), Field(2, 1, 0x44)),
+    ),
+    2: tuple((Field(0, shift, 0x33),) for shift in (0, 2)),
+    1: tuple((Field(0, shift, 0x11),) for shift in range(4)),
+}
+"""`FIELDS[bits][i]`: OR together each field's `(plane >> shift) & mask` to get a byte whose low
+nibble is part `2i` and whose high nibble is part `2i + 1`. Nibbles are what table look-ups take."""
+
+
+def num_parts(bits: int) -> int:
+    return 2 * len(FIELDS[bits])
+
+
+def num_planes(bits: int) -> int:
+    return num_parts(bits) * bits // 8
+
+
+def to_planes(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """uint8 `[..., width]` to `[..., code_bytes]`."""
+    nibbles = codes.unflatten(-1, (-1, len(FIELDS[bits]), 2))
+    pairs = nibbles[..., 0] | nibbles[..., 1] << 4
+    planes = [torch.zeros_like(pairs[..., 0]) for _ in range(num_planes(bits))]
+    for pair, fields in zip(pairs.unbind(-1), FIELDS[bits], strict=True):
+        for plane, shift, mask in fields:
+            planes[plane] |= (pair & mask) << shift
+    return torch.cat(planes, -1)
+
+
+def from_planes(packed: torch.Tensor, bits: int) -> torch.Tensor:
+    """The inverse of `to_planes`."""
+    planes = packed.chunk(num_planes(bits), -1)
+    parts = []
+    for fields in FIELDS[bits]:
+        pair = functools.reduce(torch.bitwise_or, (planes[p] >> s & m for p, s, m in fields))
+        parts += [pair & 15, pair >> 4]
+    return torch.stack(parts, -1).flatten(-2)
+
+
+class Placement(NamedTuple):
+    """Where one segment lives. Offsets are in bytes from the start of the page."""
+
+    width: int
+    bits: int
+    start: int
+    """The segment's first coordinate in the mapped vector."""
+    offset: int
+    token_stride: int
+    byte_stride: int
+    scale_offset: int
+    """The pair of scales of token 0; later tokens follow every four bytes."""
+    scale_half: int
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    keys: tuple[Segment, ...]
+    values: tuple[Segment, ...]
+
+    def __post_init__(self) -> None:
+        for segments in self.keys, self.values:
+            if not 1 <= len(segments) <= MAX_SEGMENTS:
+                raise ValueError(f"a vector has 1 to {MAX_SEGMENTS} segments, not {len(segments)}")
+            for segment in segments:
+                if segment.bits not in FIELDS:
+                    raise ValueError(f"a segment has 1 to 4 bits, not {segment.bits}")
+                if segment.width % WIDTH_MULTIPLE or not 0 < segment.width <= MAX_WIDTH:
+                    raise ValueError(
+                        f"a head or segment size must be a multiple of {WIDTH_MULTIPLE} up to "
+                        f"{MAX_WIDTH}, not {segment.width}"
+                    )
+
+    @functools.cached_property
+    def token_bytes(self) -> int:
+        pairs = (len(self.keys) + len(self.values) + 1) // 2
+        return _code_bytes(self.keys + self.values) + 4 * pairs
+
+    @property
+    def page_bytes(self) -> int:
+        return PAGE_TOKENS * self.token_bytes
+
+    @functools.cached_property
+    def key_placements(self) -> tuple[Placement, ...]:
+        return self._place(self.keys, _code_bytes(self.values), 0, token_major=True)
+
+    @functools.cached_property
+    def value_placements(self) -> tuple[Placement, ...]:
+        return self._place(self.values, 0, len(self.keys), token_major=False)
+
+    def _place(
+        self, segments: tuple[Segment, ...], bytes_before: int, first_scale: int, token_major: bool
+    ) -> tuple[Placement, ...]:
+        scales = PAGE_TOKENS * _code_bytes(self.keys + self.values)
+        placements = []
+        for i, (segment, span) in enumerate(spans(segments)):
+            pair, half = divmod(first_scale + i, 2)
+            placements.append(
+                Placement(
+                    width=segment.width,
+                    bits=segment.bits,
+                    start=span.start,
+                    offset=PAGE_TOKENS * (bytes_before + _code_bytes(segments[:i])),
+                    token_stride=segment.code_bytes if token_major else 1,
+                    byte_stride=1 if token_major else PAGE_TOKENS,
+                    scale_offset=scales + pair * PAIR_BYTES,
+                    scale_half=half,
+                )
+            )
+        return tuple(placements)
+
+
+def _code_bytes(segments: tuple[Segment, ...]) -> int:
+    return sum(segment.code_bytes for segment in segments)

@@ -1,0 +1,116 @@
+"""What the kernels are given: one layer's memory, and the sequences of one step."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from tq_core import Codec
+from tq_kernels.layout import PageLayout
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+page_layout = functools.cache(PageLayout)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerCache:
+    """One layer's codecs and memory pools, all on one device. Only the last axes need be dense.
+
+    - `pages`: uint8 `[blocks, kv_heads, layout.page_bytes]`. Every token is stored here.
+    - `recent` and `sinks`: `[blocks, kv_heads, block_tokens, key_dim + value_dim]` in the model's
+      dtype, holding exact copies of the newest tokens and of the first `num_sinks`.
+    """
+
+    keys: Codec
+    values: Codec
+    pages: torch.Tensor
+    recent: torch.Tensor
+    sinks: torch.Tensor
+    num_sinks: int
+
+    def __post_init__(self) -> None:
+        heads, dim = self.num_kv_heads, self.keys.dim + self.values.dim
+        check_tensor("pages", self.pages, (None, heads, self.layout.page_bytes), torch.uint8, self)
+        check_tensor("recent", self.recent, (None, heads, None, dim), self.recent.dtype, self)
+        check_tensor("sinks", self.sinks, (None, heads, None, dim), self.recent.dtype, self)
+        for codec in self.keys, self.values:
+            check_tensor("a codec's mean", codec.mean, (heads, None), torch.float32, self)
+        if self.recent.dtype not in DTYPES:
+            raise ValueError(f"exact tokens must be one of {DTYPES}, not {self.recent.dtype}")
+        if not 0 <= self.num_sinks <= self.sinks.shape[2]:
+            raise ValueError(f"{self.num_sinks} sinks do not fit a block of {self.sinks.shape[2]}")
+
+    @functools.cached_property
+    def layout(self) -> PageLayout:
+        return page_layout(self.keys.segments, self.values.segments)
+
+    @functools.cached_property
+    def num_kv_heads(self) -> int:
+        return self.keys.mean.shape[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The sequences of one step. Tensors are int32, on the cache's device.
+
+    Sequence `i` has `seq_lens[i]` tokens, of which the last `query_starts[i + 1] - query_starts[i]`
+    are new (perhaps none). They begin at row `query_starts[i] - query_starts[0]` of the step's
+    queries, keys and values. Its queries read
+
+    - positions from `num_sinks` up to `exact_starts[i]` from the pages;
+    - positions below both of those from `sinks`, in block `sink_table[i, 0]`;
+    - older positions from `exact_starts[i]` on from `recent`;
+    - and the new tokens, causally, from the step's own keys and values.
+
+    `page_table` and `recent_table` are `[sequences, columns]` and name the block for each run of
+    positions. `recent_table` wraps around, so one column makes a ring buffer. Lengths and block
+    numbers are trusted, since checking them would wait for the device.
+    """
+
+    query_starts: torch.Tensor
+    seq_lens: torch.Tensor
+    exact_starts: torch.Tensor
+    page_table: torch.Tensor
+    recent_table: torch.Tensor
+    sink_table: torch.Tensor
+    max_query_len: int
+
+    def __post_init__(self) -> None:
+        for name, tensor in vars(self).items():
+            if isinstance(tensor, torch.Tensor):
+                rows = self.size + (name == "query_starts")
+                shape = (rows, None) if name.endswith("table") else (rows,)
+                _check(name, tensor, shape, torch.int32, self.seq_lens.device)
+
+    @property
+    def size(self) -> int:
+        return self.seq_lens.shape[0]
+
+
+Shape = tuple[int | None, ...]
+
+
+def check_tensor(
+    name: str, tensor: torch.Tensor, shape: Shape, dtype: torch.dtype, cache: LayerCache
+) -> None:
+    """Kernels work on raw addresses, so a mismatch must never reach them. None is any size."""
+    _check(name, tensor, shape, dtype, cache.pages.device)
+
+
+def _check(
+    name: str, tensor: torch.Tensor, shape: Shape, dtype: torch.dtype, device: torch.device
+) -> None:
+    sizes = tensor.shape
+    if sizes != shape and (
+        len(sizes) != len(shape)
+        or any(wanted not in (None, size) for wanted, size in zip(shape, sizes, strict=True))
+    ):
+        wanted_shape = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{wanted_shape}], not {list(sizes)}")
+    if tensor.dtype != dtype or tensor.device != device:
+        raise ValueError(
+            f"{name} must be {dtype} on {device}, not {tensor.dtype} on {tensor.device}"
+        )
+    if sizes[-1] > 1 and tensor.stride(-1) != 1:
+        raise ValueError(f"{name} must be contiguous in its last dimension")

@@ -1,0 +1,103 @@
+"""Seeded attention problems, for tests, benchmarks and offline compilation."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tq_core import Codec, Segment, Statistics, fit_codec
+from tq_kernels.layout import PAGE_TOKENS, PageLayout
+from tq_kernels.paged import Batch, LayerCache
+
+_EXACT_BLOCK_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Shape:
+    layout: PageLayout
+    num_kv_heads: int = 2
+    group: int = 4
+    dtype: torch.dtype = torch.float32
+    window: int = 32
+    num_sinks: int = 4
+
+    @classmethod
+    def uniform(cls, head_dim: int, bits: int = 4, **options: object) -> "Shape":
+        segments = (Segment(head_dim, bits),)
+        return cls(PageLayout(segments, segments), **options)  # type: ignore[arg-type]
+
+
+class Problem:
+    """Random sequences of `lengths` tokens, and an empty cache with room for them.
+
+    Blocks are shuffled and strided, and every byte starts as part of a NaN, so that reading what
+    was never written shows in the result. `queries`, `keys` and `values` hold a tensor a sequence.
+    """
+
+    def __init__(
+        self, shape: Shape, lengths: Sequence[int], device: str = "cpu", seed: int = 0
+    ) -> None:
+        self.shape, self.lengths, self.device = shape, list(lengths), device
+        self._generator = torch.Generator().manual_seed(seed)
+        keys, self.keys = self._side(shape.layout.keys)
+        values, self.values = self._side(shape.layout.values)
+        self.scale = keys.dim**-0.5
+        heads = shape.num_kv_heads * shape.group
+        self.queries = [self._place(self._normal(n, heads, keys.dim)) for n in lengths]
+        row = (keys.dim + values.dim,)
+        longest = max(lengths)
+        pages, self._page_table = self._pool(-(-longest // PAGE_TOKENS), (shape.layout.page_bytes,))
+        recent, self._recent_table = self._pool(
+            min(shape.window, longest) // _EXACT_BLOCK_TOKENS + 1, (_EXACT_BLOCK_TOKENS, *row)
+        )
+        sinks, self._sink_table = self._pool(1, (max(shape.num_sinks, 1), *row))
+        self.cache = LayerCache(keys, values, pages, recent, sinks, shape.num_sinks)
+
+    def step(
+        self, starts: Sequence[int], ends: Sequence[int]
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, Batch]:
+        """The query, key, value and batch that take each sequence from its start to its end."""
+        spans = list(zip(starts, ends, strict=True))
+        counts = [end - start for start, end in spans]
+        query, key, value = (
+            torch.cat([x[start:end] for x, (start, end) in zip(tensors, spans, strict=True)])
+            for tensors in (self.queries, self.keys, self.values)
+        )
+        batch = Batch(
+            self._integers([0, *itertools.accumulate(counts)]),
+            self._integers(ends),
+            self._integers([max(0, start - self.shape.window + 1) for start in starts]),
+            self._page_table,
+            self._recent_table,
+            self._sink_table,
+            max(counts),
+        )
+        return query, key, value, batch
+
+    def _normal(self, *size: int) -> torch.Tensor:
+        return torch.randn(size, generator=self._generator)
+
+    def _place(self, x: torch.Tensor) -> torch.Tensor:
+        return x.to(self.device, self.shape.dtype)
+
+    def _integers(self, numbers: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(numbers, dtype=torch.int32, device=self.device)
+
+    def _side(self, segments: tuple[Segment, ...]) -> tuple[Codec, list[torch.Tensor]]:
+        heads, dim = self.shape.num_kv_heads, sum(segment.width for segment in segments)
+        mean, spread = self._normal(heads, dim) / 2, (self._normal(heads, dim) / 2).exp()
+        readout = self._normal(heads, dim, 2 * dim)
+        statistics = Statistics(mean, spread.square().diag_embed(), readout @ readout.mT)
+        vectors = [self._place(self._normal(n, heads, dim) * spread + mean) for n in self.lengths]
+        return fit_codec(statistics, segments).to(self.device), vectors
+
+    def _pool(self, columns: int, block: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+        count = len(self.lengths) * columns
+        size = (count, self.shape.num_kv_heads + 1, *block)
+        if len(block) == 1:
+            pool = torch.full(size, 0xFF, dtype=torch.uint8, device=self.device)
+        else:
+            pool = torch.full(size, torch.nan, dtype=self.shape.dtype, device=self.device)
+        table = torch.randperm(count, generator=self._generator).view(-1, columns)
+        return pool[:, 1:], table.to(self.device, torch.int32)

@@ -1,0 +1,40 @@
+"""The layout's bit fields and the codebooks as arrays indexed by bit count, for compiled code."""
+
+import numpy as np
+import torch
+
+from tq_core import Segment
+from tq_core.codebook import nearest
+from tq_kernels.layout import FIELDS, num_parts, num_planes
+
+REACH = 128
+"""Levels are integers, so the boundaries between them are multiples of a half, and
+`floor(2 * x) + REACH`, clamped to `[0, 2 * REACH)`, determines the level nearest to `x`."""
+
+_SIZE = max(FIELDS) + 1
+
+PARTS = np.zeros(_SIZE, np.int64)
+PLANES = np.zeros(_SIZE, np.int64)
+SHIFTS = np.zeros((_SIZE, 4, 3), np.int64)
+"""`[bits, pair of parts, plane]`, as is `MASKS`, which is zero where there is no field."""
+MASKS = np.zeros((_SIZE, 4, 3), np.int64)
+LEVELS = np.zeros((_SIZE, 16), np.int8)
+TARGET_RMS = np.zeros(_SIZE, np.float32)
+NEAREST_CODE = np.zeros((_SIZE, 2 * REACH), np.uint8)
+NEAREST_LEVEL = np.zeros((_SIZE, 2 * REACH), np.float32)
+
+
+def _fill(bits: int) -> None:
+    PARTS[bits], PLANES[bits] = num_parts(bits), num_planes(bits)
+    for pair, fields in enumerate(FIELDS[bits]):
+        for plane, shift, mask in fields:
+            SHIFTS[bits, pair, plane], MASKS[bits, pair, plane] = shift, mask
+    segment = Segment(1, bits)
+    LEVELS[bits, : 2**bits], TARGET_RMS[bits] = segment.levels, segment.target_rms
+    cells = torch.arange(-REACH, REACH, device="cpu") / 2
+    NEAREST_CODE[bits] = nearest(cells.double(), cells.new_tensor(segment.levels).double()).numpy()
+    NEAREST_LEVEL[bits] = LEVELS[bits, NEAREST_CODE[bits]]
+
+
+for _bits in FIELDS:
+    _fill(_bits)

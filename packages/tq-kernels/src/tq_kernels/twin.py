@@ -1,0 +1,132 @@
+"""The kernels in plain PyTorch: the reference for the others, and the path for other devices."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from tq_core import Codec
+from tq_kernels.layout import PAGE_TOKENS, Placement, from_planes, to_planes
+from tq_kernels.paged import Batch, LayerCache
+
+SLAB_TOKENS = 512
+
+
+class _Sequence(NamedTuple):
+    number: int
+    rows: slice
+    exact_start: int
+    start: int
+    end: int
+
+
+def _sequences(batch: Batch) -> Iterator[_Sequence]:
+    starts = (batch.query_starts - batch.query_starts[0]).tolist()
+    lengths = zip(batch.exact_starts.tolist(), batch.seq_lens.tolist(), strict=True)
+    for i, (exact_start, end) in enumerate(lengths):
+        if new := starts[i + 1] - starts[i]:
+            yield _Sequence(i, slice(starts[i], starts[i + 1]), exact_start, end - new, end)
+
+
+def _slots(
+    pool: torch.Tensor, table: torch.Tensor, positions: torch.Tensor
+) -> tuple[torch.Tensor, slice, torch.Tensor]:
+    """An index into an exact pool that selects `[positions, kv_heads, dim]`."""
+    block_tokens = pool.shape[2]
+    return table[positions // block_tokens % len(table)], slice(None), positions % block_tokens
+
+
+def _page_bytes(
+    place: Placement, table: torch.Tensor, positions: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each position's block, and the offsets of its code bytes and of its scale's two bytes."""
+    slot = positions[:, None] % PAGE_TOKENS
+    byte = torch.arange(place.width * place.bits // 8, device=positions.device)
+    return (
+        table[positions // PAGE_TOKENS, None],
+        place.offset + slot * place.token_stride + byte * place.byte_stride,
+        place.scale_offset + 4 * slot + 2 * place.scale_half + byte[:2],
+    )
+
+
+def _sides(cache: LayerCache) -> list[tuple[Codec, tuple[Placement, ...]]]:
+    layout = cache.layout
+    return [(cache.keys, layout.key_placements), (cache.values, layout.value_placements)]
+
+
+def read_pages(cache: LayerCache, table: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """Decoded keys and values side by side, float32 `[positions, kv_heads, key_dim + value_dim]`."""
+    pages, decoded = cache.pages.transpose(0, 1), []
+    for codec, placements in _sides(cache):
+        codes, scales = [], []
+        for place in placements:
+            blocks, code_bytes, scale_bytes = _page_bytes(place, table, positions)
+            codes.append(from_planes(pages[:, blocks, code_bytes], place.bits))
+            scales.append(pages[:, blocks, scale_bytes].contiguous().view(torch.bfloat16))
+        decoded.append(codec.decode(torch.cat(codes, -1), torch.cat(scales, -1)))
+    return torch.cat(decoded, -1).transpose(0, 1)
+
+
+def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
+    pages = cache.pages.transpose(0, 1)
+    ring_tokens = batch.recent_table.shape[1] * cache.recent.shape[2]
+    for i, rows, _, start, end in _sequences(batch):
+        positions = torch.arange(start, end, device=key.device)
+        for x, (codec, placements) in zip((key, value), _sides(cache), strict=True):
+            codes, scales = codec.encode(x[rows].transpose(0, 1))
+            for place, scale in zip(placements, scales.split(1, -1), strict=True):
+                blocks, code_bytes, scale_bytes = _page_bytes(place, batch.page_table[i], positions)
+                own = codes.narrow(-1, place.start, place.width)
+                pages[:, blocks, code_bytes] = to_planes(own, place.bits)
+                pages[:, blocks, scale_bytes] = scale.contiguous().view(torch.uint8)
+        exact = torch.cat([key[rows], value[rows]], -1)
+        for pool, table, kept in (
+            (cache.recent, batch.recent_table, positions >= end - ring_tokens),
+            (cache.sinks, batch.sink_table, positions < cache.num_sinks),
+        ):
+            pool[_slots(pool, table[i], positions[kept])] = exact[kept]
+
+
+def _slabs(
+    sequence: _Sequence, chunk: torch.Tensor, cache: LayerCache, batch: Batch
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """All that a sequence's queries may see, a bounded number of tokens at a time."""
+    i, _, exact_start, start, end = sequence
+
+    def runs(low: int, high: int) -> Iterator[torch.Tensor]:
+        for first in range(low, high, SLAB_TOKENS):
+            yield torch.arange(first, min(first + SLAB_TOKENS, high), device=chunk.device)
+
+    for positions in runs(0, min(cache.num_sinks, exact_start)):
+        yield positions, cache.sinks[_slots(cache.sinks, batch.sink_table[i], positions)]
+    for positions in runs(cache.num_sinks, exact_start):
+        yield positions, read_pages(cache, batch.page_table[i], positions)
+    for positions in runs(exact_start, start):
+        yield positions, cache.recent[_slots(cache.recent, batch.recent_table[i], positions)]
+    for positions in runs(start, end):
+        yield positions, chunk[positions - start]
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cache: LayerCache,
+    batch: Batch,
+    scale: float,
+    out: torch.Tensor,
+) -> None:
+    for sequence in _sequences(batch):
+        rows = sequence.rows
+        queries = query[rows].float().unflatten(1, (cache.num_kv_heads, -1)) * scale
+        own = torch.arange(sequence.start, sequence.end, device=query.device)[:, None, None, None]
+        result, log_total = queries.new_zeros(()), queries.new_full((), -torch.inf)
+        chunk = torch.cat([key[rows], value[rows]], -1)
+        for positions, slab in _slabs(sequence, chunk, cache, batch):
+            keys, values = slab.float().split([cache.keys.dim, cache.values.dim], -1)
+            scores = torch.einsum("qhgd,thd->qhgt", queries, keys)
+            scores.masked_fill_(positions > own, -torch.inf)
+            merged = torch.logaddexp(log_total, scores.logsumexp(-1, keepdim=True))
+            added = torch.einsum("qhgt,thd->qhgd", (scores - merged).exp(), values)
+            result, log_total = result * (log_total - merged).exp() + added, merged
+        out[rows] = result.flatten(1, 2).to(out.dtype)
