@@ -19,7 +19,6 @@ from tq_kernels.cpu.simd import (
     load,
     max_lane,
     pointer,
-    prefetch,
     save,
 )
 from tq_kernels.cpu.softmax import Block, absorb
@@ -40,18 +39,20 @@ def attend_pages(
     for row in range(rows):
         _map_query(block, row, keys, head)
         fill_zeros(block.coded_output + row * block.stride, block.stride)
+    trips = 0
+    for side in keys, values:
+        for segment in range(side.num_segments):
+            trips += panels.loop_trips(memory.placement(side, segment), rows)
+    block.cursor[1] = page_bytes // (2 * trips) + 1
     last = (high - 1) // PAGE_TOKENS
     for column in range(low // PAGE_TOKENS, last + 1):
         page = memory.block_at(pages, seq, head, column)
-        upcoming = memory.block_at(pages, seq, head, min(column + 1, last))
+        block.cursor[0] = memory.block_address(pages, seq, head, min(column + 1, last))
         first = max(low - column * PAGE_TOKENS, 0)
         end = min(high - column * PAGE_TOKENS, PAGE_TOKENS)
         for segment in range(keys.num_segments):
             _score(block, rows, page, memory.placement(keys, segment), segment)
-        share = (page_bytes // rows + 63) // 64 * 64
         for row in range(rows):
-            for line in range(row * share, min((row + 1) * share, page_bytes), 64):
-                prefetch(upcoming + line)
             absorb(block, row, first, end)
         lane = 0
         for segment in range(values.num_segments):
@@ -96,11 +97,11 @@ def _map_query(block: Block, row: int, keys: Side, head: int) -> None:
 @inlined
 def _score(block: Block, rows: int, page: Pointer, place: Placement, segment: int) -> None:
     panel, groups = pointer(block.panel, uint8), panels.key_groups(place)
-    panels.expand_keys(page, place, panel)
+    panels.expand_keys(page, place, panel, block.cursor)
     save(block.spare, panels.scales(page, place))
     for row in range(rows):
         slot, scores = _query_slot(block, row, segment), block.scores + row * PAGE_TOKENS
-        products = panels.key_products(panel, pointer(slot + _QUERY_HEADER, uint8), groups)
+        products = panels.key_products(panel, pointer(slot + _QUERY_HEADER, uint8), groups, block.cursor)
         term = (products - slot[1]) * slot[0] * load(block.spare, PAGE_TOKENS)
         save(scores, term + load(scores, PAGE_TOKENS) if segment else term)
 
@@ -110,7 +111,8 @@ def _accumulate(
     block: Block, rows: int, page: Pointer, place: Placement, output: Pointer, first: int, end: int
 ) -> None:
     panel, lanes = pointer(block.panel, uint8), panels.value_lanes(place)
-    panels.expand_values(page, place, panel)
+    stride = panels.value_group_bytes(place)
+    panels.expand_values(page, place, panel, block.cursor)
     save(block.spare, keep_lanes(panels.scales(page, place), first, end, 0))
     codes = pointer(block.spare + PAGE_TOKENS, uint8)
     for row in range(rows):
@@ -120,7 +122,7 @@ def _accumulate(
         save(codes, convert(convert(weights * (float32(1) / step) + 0.5, int32), uint8))
         for lane in range(0, lanes, 64):
             total = output + (row * block.stride + lane)
-            products = panels.value_products(panel + 4 * lane, codes, lanes)
+            products = panels.value_products(panel + 4 * lane, codes, stride, block.cursor)
             save(total, products * step + load(total, 64) * block.decay[row])
 
 

@@ -144,9 +144,14 @@ def row_at(tensor: Rows, token: int, head: int) -> Pointer:
 
 
 @jit
-def block_at(pool: Pool, seq: int, head: int, column: int) -> Pointer:
+def block_address(pool: Pool, seq: int, head: int, column: int) -> int:
     block = pointer(pool.table, int32)[seq * pool.table_stride + column]
-    return pointer(pool.address + block * pool.block_stride + head * pool.head_stride, uint8)
+    return pool.address + block * pool.block_stride + head * pool.head_stride
+
+
+@jit
+def block_at(pool: Pool, seq: int, head: int, column: int) -> Pointer:
+    return pointer(block_address(pool, seq, head, column), uint8)
 
 
 @jit

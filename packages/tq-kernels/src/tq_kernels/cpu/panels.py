@@ -19,6 +19,7 @@ from tq_kernels.cpu.simd import (
     jit,
     load,
     pointer,
+    prefetch,
     save,
     splat,
     view,
@@ -33,12 +34,35 @@ Pair = tuple[int, int]
 
 
 @inlined
+def fetch_ahead(cursor: Pointer) -> None:
+    """Prefetch from the address `cursor[0]`, and move it on by twice `cursor[1]`.
+
+    Every inner loop calls this. Prefetching a page in bursts stalls as long as not prefetching.
+    """
+    address, step = cursor[0], cursor[1]
+    prefetch(pointer(address, uint8))
+    prefetch(pointer(address + step, uint8))
+    cursor[0] = address + 2 * step
+
+
+@jit
+def loop_trips(place: Placement, rows: int) -> int:
+    """About how often one segment of one page calls `fetch_ahead`."""
+    return place.width // 4 // PARTS[place.bits] + rows * (place.width // 8)
+
+
+@inlined
+def _every_fourth(source: Pointer, stride: int) -> Vector:
+    low = concat(load(source, 16), load(source + 4 * stride, 16))
+    high = concat(load(source + 8 * stride, 16), load(source + 12 * stride, 16))
+    return view(concat(low, high), uint32)
+
+
+@inlined
 def _transposed(source: Pointer, stride: int) -> tuple[Vector, Vector, Vector, Vector]:
-    """Four 32-bit words from each of eight rows, as one vector per word."""
-    a = view(concat(load(source, 16), load(source + 4 * stride, 16)), uint32)
-    b = view(concat(load(source + stride, 16), load(source + 5 * stride, 16)), uint32)
-    c = view(concat(load(source + 2 * stride, 16), load(source + 6 * stride, 16)), uint32)
-    d = view(concat(load(source + 3 * stride, 16), load(source + 7 * stride, 16)), uint32)
+    """Four 32-bit words from each of 16 rows, as one vector per word."""
+    a, b = _every_fourth(source, stride), _every_fourth(source + stride, stride)
+    c, d = _every_fourth(source + 2 * stride, stride), _every_fourth(source + 3 * stride, stride)
     ab_low, ab_high = interleave(a, b)
     cd_low, cd_high = interleave(c, d)
     first, second = interleave(view(ab_low, uint64), view(cd_low, uint64))
@@ -65,16 +89,17 @@ def _emit(
 
 @inlined
 def _expand_as(
-    bits: int, bias: int, source: Pointer, shape: Pair, strides: Pair, panel: Pointer, steps: Pair
+    bits: int, bias: int, source: Pointer, shape: Pair, strides: Pair, panel: Pointer, steps: Pair, cursor: Pointer
 ) -> None:
     rows, words = shape
     row_stride, plane_stride = strides
     word_step, part_step = steps
     table = load(pointer(np.int64(LEVELS.ctypes.data), uint8) + 16 * bits, 16) + bias
     # Backwards, so that a ragged last vector is overwritten by the part that it runs into.
-    for row in range((rows - 1) // 8 * 8, -1, -8):
+    for row in range((rows - 1) // 16 * 16, -1, -16):
         for word in range(0, words, 4):
             start, target = source + (row * row_stride + 4 * word), panel + (4 * row + word * word_step)
+            fetch_ahead(cursor)
             a = b = c = _transposed(start, row_stride)
             if PLANES[bits] == 3:
                 b = _transposed(start + plane_stride, row_stride)
@@ -90,17 +115,17 @@ def _expand_as(
 
 @jit
 def _expand(
-    bits: int, bias: int, source: Pointer, shape: Pair, strides: Pair, panel: Pointer, steps: Pair
+    bits: int, bias: int, source: Pointer, shape: Pair, strides: Pair, panel: Pointer, steps: Pair, cursor: Pointer
 ) -> None:
     """Each branch inlines a copy in which the bit fields are constants."""
     if bits == 4:
-        _expand_as(np.int64(4), bias, source, shape, strides, panel, steps)
+        _expand_as(np.int64(4), bias, source, shape, strides, panel, steps, cursor)
     elif bits == 3:
-        _expand_as(np.int64(3), bias, source, shape, strides, panel, steps)
+        _expand_as(np.int64(3), bias, source, shape, strides, panel, steps, cursor)
     elif bits == 2:
-        _expand_as(np.int64(2), bias, source, shape, strides, panel, steps)
+        _expand_as(np.int64(2), bias, source, shape, strides, panel, steps, cursor)
     else:
-        _expand_as(np.int64(1), bias, source, shape, strides, panel, steps)
+        _expand_as(np.int64(1), bias, source, shape, strides, panel, steps, cursor)
 
 
 @jit
@@ -110,29 +135,33 @@ def key_groups(place: Placement) -> int:
 
 
 @jit
-def expand_keys(page: Pointer, place: Placement, panel: Pointer) -> None:
+def expand_keys(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer) -> None:
     """Levels plus `LEVEL_BIAS`, part by part, each part padded to a whole group."""
     columns = place.width // PARTS[place.bits]
     words = (columns + 3) // 4
     shape, strides = (PAGE_TOKENS, words), (place.token_stride, columns)
     steps = (_GROUP_BYTES, words * _GROUP_BYTES)
-    _expand(place.bits, np.int64(LEVEL_BIAS), page + place.offset, shape, strides, panel, steps)
+    _expand(place.bits, np.int64(LEVEL_BIAS), page + place.offset, shape, strides, panel, steps, cursor)
 
 
 @jit
 def value_lanes(place: Placement) -> int:
-    """Whole vectors, with room for a ragged last one."""
-    ragged = place.width // PARTS[place.bits] % 8 != 0
-    return (place.width + 8 * ragged + 63) // 64 * 64
+    return (place.width + 63) // 64 * 64
 
 
 @jit
-def expand_values(page: Pointer, place: Placement, panel: Pointer) -> None:
+def value_group_bytes(place: Placement) -> int:
+    """One vector longer than the lanes, for a ragged last part to run into."""
+    return 4 * value_lanes(place) + 64
+
+
+@jit
+def expand_values(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer) -> None:
     """Signed levels, with the lanes ordered part by part."""
     columns = place.width // PARTS[place.bits]
     shape, strides = (columns, _TOKEN_GROUPS), (PAGE_TOKENS, columns * PAGE_TOKENS)
-    steps = (4 * value_lanes(place), 4 * columns)
-    _expand(place.bits, np.int64(0), page + place.offset, shape, strides, panel, steps)
+    steps = (value_group_bytes(place), 4 * columns)
+    _expand(place.bits, np.int64(0), page + place.offset, shape, strides, panel, steps, cursor)
 
 
 @inlined
@@ -141,11 +170,12 @@ def _everywhere(four_bytes: Pointer) -> Vector:
 
 
 @inlined
-def key_products(panel: Pointer, query: Pointer, groups: int) -> Vector:
+def key_products(panel: Pointer, query: Pointer, groups: int, cursor: Pointer) -> Vector:
     """An int8 query times 64 tokens. Group `i` shares a 16-bit sum with `i + groups / 2`."""
     total = splat(int32(0), 64)
     for i in range(groups // 2):
         j = i + groups // 2
+        fetch_ahead(cursor)
         total = dot8(
             total,
             load(panel + i * _GROUP_BYTES, _GROUP_BYTES),
@@ -157,17 +187,18 @@ def key_products(panel: Pointer, query: Pointer, groups: int) -> Vector:
 
 
 @inlined
-def value_products(panel: Pointer, weights: Pointer, lanes: int) -> Vector:
-    """uint8 weights times 64 of the `lanes`. Token `t` shares a 16-bit sum with `t + 32`."""
+def value_products(panel: Pointer, weights: Pointer, stride: int, cursor: Pointer) -> Vector:
+    """uint8 weights times 64 lanes. Token `t` shares a 16-bit sum with `t + 32`."""
     total = splat(int32(0), 64)
     for i in range(_TOKEN_GROUPS // 2):
         j = i + _TOKEN_GROUPS // 2
+        fetch_ahead(cursor)
         total = dot8(
             total,
             _everywhere(weights + 4 * i),
-            load(panel + 4 * i * lanes, _GROUP_BYTES),
+            load(panel + i * stride, _GROUP_BYTES),
             _everywhere(weights + 4 * j),
-            load(panel + 4 * j * lanes, _GROUP_BYTES),
+            load(panel + j * stride, _GROUP_BYTES),
         )
     return convert(total, float32)
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import float32, int32
+from numba import float32, int32, int64
 
 from tq_kernels.cpu.simd import (
     Pointer,
@@ -37,6 +37,7 @@ class Block(NamedTuple):
     """One worker's scratch, for up to `capacity` rows. Row vectors are `stride` floats apart."""
 
     stride: int
+    cursor: Pointer
     peak: Pointer
     total: Pointer
     decay: Pointer
@@ -55,17 +56,19 @@ def row_stride(longest: int) -> int:
 
 
 def scratch_floats(capacity: int, stride: int) -> int:
-    return capacity * (3 + PAGE_TOKENS + 4 * stride) + (1 + PAGE_TOKENS) * stride + 16
+    return capacity * (3 + PAGE_TOKENS + 4 * stride) + (1 + PAGE_TOKENS) * stride + 32
 
 
 @jit
 def carve(address: int, capacity: int, stride: int) -> Block:
     """Lay a `Block` over `scratch_floats` floats. `capacity` is a multiple of 16."""
-    peak = pointer((address + 63) // 64 * 64, float32)
+    aligned = (address + 63) // 64 * 64
+    peak = pointer(aligned + 64, float32)
     scores = peak + 3 * capacity
     vectors, size = scores + capacity * PAGE_TOKENS, capacity * stride
     return Block(
         stride=stride,
+        cursor=pointer(aligned, int64),
         peak=peak,
         total=peak + capacity,
         decay=peak + 2 * capacity,
