@@ -1,0 +1,45 @@
+"""Calibrate once per model, and keep the profile on disk."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import platformdirs
+
+from tq_cache.capture import Recorder, Sample
+from tq_cache.identity import Identity
+from tq_cache.profile import Profile, ProfileError
+
+logger = logging.getLogger(__name__)
+
+
+def profile_directory() -> Path:
+    named = os.environ.get("TQ_CACHE_DIR")
+    return Path(named).expanduser() if named else platformdirs.user_cache_path("turboquant")
+
+
+def cached_profile(
+    identity: Identity, sample: Sample, run: Callable[[Sample, Recorder], None]
+) -> tuple[Profile, str]:
+    """The model's profile, and where it came from. `run` is called only if no sound one is cached."""
+    key = json.dumps([asdict(identity), *(tensor.tolist() for tensor in sample)], sort_keys=True)
+    path = profile_directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises if the directory is unreadable)
+        try:
+            return Profile.load(path, identity), f"read from {path}"
+        except ProfileError as error:
+            logger.warning("Calibrating again, because %s", error)
+    recorder = Recorder()
+    run(sample, recorder)
+    profile = Profile(identity, recorder.layers)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        profile.save(path)
+    except OSError as error:
+        logger.warning("Cannot keep the profile (%s). Set TQ_CACHE_DIR to a writable folder.", error)
+        return profile, "calibrated, and not saved"
+    return profile, f"calibrated, and saved to {path}"

@@ -1,0 +1,69 @@
+"""What the launcher needs to know about a GPU, found out once."""
+
+import functools
+import warnings
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tq_core import Segment
+from tq_kernels.gpu.lookup import levels, parts_of, planes_of
+from tq_kernels.layout import FIELDS, from_planes, num_planes
+
+_COLUMNS = 1024
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    use_ptx: bool
+
+
+@triton.jit
+def _look_up_all(
+    packed: tl.tensor, out: tl.tensor, BITS: tl.constexpr, COLUMNS: tl.constexpr, PTX: tl.constexpr
+) -> None:
+    columns = tl.arange(0, COLUMNS)
+    planes = ()
+    for plane in tl.static_range(planes_of(BITS)):
+        planes += (tl.load(packed + plane * COLUMNS + columns),)
+    for part in tl.static_range(parts_of(BITS)):
+        tl.store(out + columns * parts_of(BITS) + part, levels(planes, BITS, part, PTX))
+
+
+def lookup_is_right(device: torch.device, use_ptx: bool) -> bool:
+    """Whether the device decodes every byte value, at every width, as the layout defines."""
+    generator = torch.Generator().manual_seed(0)
+    for bits in FIELDS:
+        count = _COLUMNS * num_planes(bits)
+        packed = torch.randperm(count, generator=generator, device="cpu").to(torch.uint8)
+        expected = torch.tensor(Segment(1, bits).levels, dtype=torch.bfloat16, device="cpu")[
+            from_planes(packed, bits).int()
+        ]
+        found = torch.empty_like(expected, device=device)
+        _look_up_all[(1,)](packed.to(device), found, bits, _COLUMNS, use_ptx)
+        if not torch.equal(found.cpu(), expected):
+            return False
+    return True
+
+
+@functools.cache
+def inspect_device(device: torch.device) -> Gpu:
+    """The first call waits for the device, so it must come before any CUDA graph capture."""
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip or properties.major < 8:
+        raise RuntimeError(
+            f"TurboQuant's GPU kernels need an NVIDIA GPU from Ampere (sm_80) on, not "
+            f"{properties.name}. Use the CPU, or an uncompressed cache."
+        )
+    with torch.cuda.device(device):
+        use_ptx = lookup_is_right(device, use_ptx=True)
+    if not use_ptx:
+        warnings.warn(
+            f"the PTX table look-up gave wrong values on {properties.name}; "
+            "using the slower portable one",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return Gpu(properties.multi_processor_count, use_ptx)

@@ -1,0 +1,167 @@
+"""The last launch: merge the splits, map them back, and go on over the exact tokens."""
+
+import triton
+import triton.language as tl
+
+from tq_kernels.gpu.memory import (
+    NO_SCORE,
+    RUN,
+    Exact,
+    Maps,
+    Rows,
+    Sequences,
+    load_vectors,
+    new_tokens,
+    padded,
+    row_at,
+    split_pages,
+    token_at,
+)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def finish_attention(
+    query: Rows,
+    key: Rows,
+    value: Rows,
+    out: Rows,
+    keys: Maps,
+    values: Maps,
+    recent: Exact,
+    sinks: Exact,
+    sequences: Sequences,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    scale: tl.tensor,
+    splits: tl.tensor,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """Grid: blocks of rows; KV heads; sequences."""
+    first_row, kv_head, seq = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    token, count = new_tokens(sequences, seq)
+    if first_row >= count * GROUP:
+        return
+    row = first_row + tl.arange(0, ROWS)
+    offset, head, live = row // GROUP, kv_head * GROUP + row % GROUP, row < count * GROUP
+
+    index = ((token + offset).to(tl.int64) * (tl.num_programs(1) * GROUP) + head) * splits
+    active = split_pages(sequences, seq, splits)[1]
+    coded, peak, total = _merge(partials, log_totals, index, live, active, VALUES.width, SPLITS)
+    output = _unmap(coded, partials + index * VALUES.width, live, values, kv_head, VALUES)
+    output += total[:, None] * _mean(values, kv_head, VALUES.dim)
+    queries = load_vectors(row_at(query, token + offset, head), live, KEYS.dim)
+    peak += scale * tl.sum(queries.to(tl.float32) * _mean(keys, kv_head, KEYS.dim), 1)
+    state = (output, peak, total)
+
+    exact_start = tl.load(sequences.exact_starts + seq)
+    span = (0, tl.minimum(sequences.num_sinks, exact_start))
+    state = _absorb_stored(state, queries, scale, sinks, seq, kv_head, span, KEYS, VALUES, 16)
+    span = (exact_start, tl.load(sequences.seq_lens + seq) - count)
+    state = _absorb_stored(state, queries, scale, recent, seq, kv_head, span, KEYS, VALUES, min(32, TILE))
+    for first in range(0, tl.minimum((first_row + ROWS - 1) // GROUP + 1, count), TILE):
+        item = first + tl.arange(0, TILE)
+        k = load_vectors(row_at(key, token + item, kv_head), item < count, KEYS.dim)
+        v = load_vectors(row_at(value, token + item, kv_head), item < count, VALUES.dim)
+        state = _absorb(state, queries, k, v, item[None, :] <= offset[:, None], scale)
+
+    entries = tl.arange(0, padded(VALUES.dim))[None, :]
+    result = (state[0] / state[2][:, None]).to(queries.dtype)
+    target = row_at(out, token + offset, head)[:, None] + entries
+    tl.store(target, result, live[:, None] & (entries < VALUES.dim))
+
+
+@triton.jit
+def _mean(maps: Maps, kv_head: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    entries = tl.arange(0, padded(DIM))[None, :]
+    return tl.load(maps.mean + kv_head * DIM + entries, entries < DIM, 0)
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    index: tl.tensor,
+    live: tl.tensor,
+    active: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tuple:
+    """The softmax state that the `active` splits add up to, `SPLITS` of them at a time."""
+    columns = tl.arange(0, padded(WIDTH))[None, None, :]
+    output = tl.zeros((live.shape[0], padded(WIDTH)), tl.float32)
+    peak, total = tl.full(live.shape, NO_SCORE, tl.float32), tl.zeros(live.shape, tl.float32)
+    for first in tl.range(0, active, SPLITS, num_stages=1):
+        split = first + tl.arange(0, SPLITS)[:, None]
+        slot, real = index[None, :] + split, live[None, :] & (split < active)
+        logs = tl.load(log_totals + slot, real, -float("inf"))
+        source = partials + slot[:, :, None] * WIDTH + columns
+        parts = tl.load(source, real[:, :, None] & (columns < WIDTH), 0)
+        new_peak = tl.maximum(peak, tl.max(logs, 0))
+        shares, decay = tl.exp2(logs - new_peak[None, :]), tl.exp2(peak - new_peak)
+        output = output * decay[:, None] + tl.sum(parts * shares[:, :, None], 0)
+        peak, total = new_peak, total * decay + tl.sum(shares, 0)
+    return output, peak, total
+
+
+@triton.jit
+def _unmap(
+    coded: tl.tensor, scratch: tl.tensor, live: tl.tensor, maps: Maps, kv_head: tl.tensor, VALUES: tl.constexpr
+) -> tl.tensor:
+    """`coded @ synthesis`. Going through memory is the cheap way to slice a tensor's columns."""
+    everything = tl.arange(0, padded(VALUES.width))[None, :]
+    tl.debug_barrier()
+    tl.store(scratch[:, None] + everything, coded, live[:, None] & (everything < VALUES.width))
+    tl.debug_barrier()
+    output = tl.zeros((coded.shape[0], padded(VALUES.dim)), tl.float32)
+    for first in range(0, VALUES.width, RUN):
+        columns = first + tl.arange(0, RUN)
+        starts = maps.synthesis + (kv_head * VALUES.width + columns) * VALUES.dim
+        directions = load_vectors(starts, columns < VALUES.width, VALUES.dim)
+        run = tl.load(scratch[:, None] + columns[None, :], live[:, None], 0)
+        output = tl.dot(run, directions, output, "tf32")
+    return output
+
+
+@triton.jit
+def _absorb_stored(
+    state: tl.tuple,
+    queries: tl.tensor,
+    scale: tl.tensor,
+    pool: Exact,
+    seq: tl.tensor,
+    kv_head: tl.tensor,
+    span: tl.tuple,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    for first in tl.range(span[0], span[1], TILE, num_stages=1):
+        position = first + tl.arange(0, TILE)
+        real = position < span[1]
+        stored = token_at(pool, seq, kv_head, position, real)
+        k, v = load_vectors(stored, real, KEYS.dim), load_vectors(stored + KEYS.dim, real, VALUES.dim)
+        state = _absorb(state, queries, k, v, real[None, :], scale)
+    return state
+
+
+@triton.jit
+def _absorb(
+    state: tl.tuple,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    visible: tl.tensor,
+    scale: tl.tensor,
+) -> tl.tuple:
+    """One step of the online softmax (Milakov and Gimelshein, 2018; FlashAttention)."""
+    output, peak, total = state
+    scores = tl.where(visible, tl.dot(queries, keys.T, None, "tf32x3") * scale, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    output = tl.dot(weights.to(values.dtype), values, output * decay[:, None], "tf32x3")
+    return output, new_peak, total * decay + tl.sum(weights, 1)

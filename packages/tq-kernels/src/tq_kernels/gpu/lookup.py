@@ -1,0 +1,119 @@
+"""Packed codes to bfloat16 levels, in registers.
+
+`prmt` picks four bytes out of eight by the four low nibbles of a selector, which makes it a table
+look-up. A nibble's top bit asks for the byte's sign instead, and that is zero for our 7-bit entries.
+So a 16-entry table takes two look-ups and an OR.
+"""
+
+import triton
+import triton.language as tl
+
+from tq_core import Segment
+from tq_kernels import tables
+from tq_kernels.layout import FIELDS, LEVEL_BIAS, num_parts, num_planes
+
+
+def _ptx(bits: int, part: int) -> str:
+    """Four columns (`$2` on, a register a plane) to one part's four levels (`$0`, `$1`).
+
+    The two parts of a pair repeat most lines, and the assembler computes those once.
+    """
+    entries = bytes(level + LEVEL_BIAS for level in Segment(1, bits).levels).ljust(16, b"\0")
+    table = [int.from_bytes(entries[i : i + 4], "little") for i in range(0, 16, 4)]
+    # A zero that the assembler cannot foresee stops it from reloading a constant for every prmt.
+    lines = ["mov.u32 zero, %lanemask_lt", "shr.u32 zero, zero, 31", "mov.b32 pair, 0"]
+    for plane, shift, mask in FIELDS[bits][part // 2]:
+        lines += [
+            f"shr.u32 t, ${2 + plane}, {shift}",
+            f"and.b32 t, t, {mask * 0x01010101:#x}",
+            "or.b32 pair, pair, t",
+        ]
+    lines += [f"xor.b32 low, zero, {table[0]:#x}", f"xor.b32 high, zero, {table[2]:#x}"]
+    lines += ["xor.b32 flipped, pair, 0x88888888", "xor.b32 exponent, zero, 0x43434343"]
+    # 0x43 above a 7-bit byte is the bfloat16 128 + byte.
+    minus_bias = 0xC300 + LEVEL_BIAS
+    lines += ["mov.b32 one, 0x3f803f80", f"mov.b32 bias, {minus_bias * 0x10001:#x}"]
+    for half in range(2):
+        lines += [f"shr.u32 t, pair, {16 * half}", f"prmt.b32 found, low, {table[1]:#x}, t"]
+        if bits == 4:
+            lines += [
+                f"shr.u32 t, flipped, {16 * half}",
+                f"prmt.b32 t, high, {table[3]:#x}, t",
+                "or.b32 found, found, t",
+            ]
+        lines += [
+            f"prmt.b32 t, found, exponent, {0x4240 + 0x0101 * (part % 2):#x}",
+            f"fma.rn.bf16x2 result{half}, t, one, bias",
+        ]
+    lines += ["mov.b32 $0, result0", "mov.b32 $1, result1"]
+    registers = "zero, pair, flipped, low, high, exponent, one, bias, found, t, result0, result1"
+    return f"{{ .reg .b32 {registers}; {'; '.join(lines)}; }}"
+
+
+_ALL_BITS = range(1, max(FIELDS) + 1)
+
+# Indexed by bits - 1. As constexprs they take part in Triton's cache key.
+_PTX = tl.constexpr(tuple(tuple(_ptx(b, p) for p in range(num_parts(b))) for b in _ALL_BITS))
+_FIELDS = tl.constexpr(tuple(tuple(tuple(map(tuple, f)) for f in FIELDS[b]) for b in _ALL_BITS))
+_PLANES = tl.constexpr(tuple(num_planes(b) for b in _ALL_BITS))
+_LEVELS = tl.constexpr(tuple(Segment(1, b).levels for b in _ALL_BITS))
+_TARGET_RMS = tl.constexpr(tuple(float(tables.TARGET_RMS[b]) for b in _ALL_BITS))
+
+
+@triton.constexpr_function
+def parts_of(bits: int) -> int:
+    return len(_PTX.value[bits - 1])
+
+
+@triton.constexpr_function
+def planes_of(bits: int) -> int:
+    return _PLANES.value[bits - 1]
+
+
+@triton.constexpr_function
+def target_rms_of(bits: int) -> float:
+    return _TARGET_RMS.value[bits - 1]
+
+
+@triton.constexpr_function
+def field_of(bits: int, pair: int, plane: int, item: int) -> int:
+    """The shift (item 1) or mask (item 2) of a field; zero if the plane has none for this pair."""
+    for field in _FIELDS.value[bits - 1][pair]:
+        if field[0] == plane:
+            return field[item]
+    return 0
+
+
+@triton.constexpr_function
+def _level_of(bits: int, code: int) -> float:
+    return float(_LEVELS.value[bits - 1][code])
+
+
+@triton.constexpr_function
+def _ptx_of(bits: int, part: int) -> str:
+    return _PTX.value[bits - 1][part]
+
+
+@triton.constexpr_function
+def _constraints_of(bits: int) -> str:
+    return "=r,=r" + ",r" * _PLANES.value[bits - 1]
+
+
+@triton.jit
+def levels(planes: tl.tuple, BITS: tl.constexpr, PART: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """One part's levels, from a uint8 tensor per plane."""
+    if PTX:
+        found = tl.inline_asm_elementwise(
+            _ptx_of(BITS, PART), _constraints_of(BITS), planes, tl.bfloat16, is_pure=True, pack=4
+        )
+    else:
+        pair = tl.zeros(planes[0].shape, tl.int32)
+        for plane in tl.static_range(planes_of(BITS)):
+            shifted = planes[plane].to(tl.int32) >> field_of(BITS, PART // 2, plane, 1)
+            pair |= shifted & field_of(BITS, PART // 2, plane, 2)
+        codes = (pair >> (PART % 2 * 4)) & 15
+        chosen = tl.zeros(codes.shape, tl.float32)
+        for code in tl.static_range(1 << BITS):
+            chosen = tl.where(codes == code, _level_of(BITS, code), chosen)
+        found = chosen.to(tl.bfloat16)
+    return found

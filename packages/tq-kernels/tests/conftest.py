@@ -1,0 +1,34 @@
+"""By default Triton kernels run in the interpreter. With TQ_TEST_GPU=1 they run on the GPU."""
+
+import os
+
+import pytest
+import torch
+
+ON_GPU = os.environ.get("TQ_TEST_GPU") == "1"
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session")
+def triton_device():
+    if ON_GPU:
+        return "cuda"
+    import interpreter
+
+    interpreter.complete()
+    return "cpu"
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def kernels(request, monkeypatch):
+    """Makes `tq_kernels.store` and `attend` use one implementation, and gives its device."""
+    if request.param == "cpu":
+        return "cpu"
+    device = request.getfixturevalue("triton_device")
+    if device == "cpu":
+        from tq_kernels import dispatch, gpu
+
+        monkeypatch.setattr(dispatch, "_implementation", lambda device: gpu)
+        monkeypatch.setattr(gpu, "inspect_device", lambda device: gpu.device.Gpu(2, True))
+    return torch.device(device)

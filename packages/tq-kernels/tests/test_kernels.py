@@ -1,0 +1,198 @@
+"""The CPU and Triton kernels against the twin."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tq_core import Segment
+from tq_kernels import PageLayout, attend, store, twin
+from tq_kernels.synthetic import Problem, Shape
+
+# Queries and weights meet the codes as 8-bit integers (CPU) or bfloat16 (GPU). Either costs well
+# under 2%, where 4-bit codes themselves cost 10% and one misplaced token far more.
+TOLERANCE = 0.02
+
+
+def layout(keys, values):
+    return PageLayout(tuple(Segment(*s) for s in keys), tuple(Segment(*s) for s in values))
+
+
+SHAPES = {
+    **{f"head-{dim}": Shape.uniform(dim) for dim in (16, 64, 80, 96, 128, 192, 256, 512)},
+    **{f"{b}-bit-head-{dim}": Shape.uniform(dim, b) for b in (1, 2, 3) for dim in (64, 80, 128)},
+    "bfloat16": Shape.uniform(64, dtype=torch.bfloat16),
+    "float16": Shape.uniform(64, dtype=torch.float16),
+    "no-sinks": Shape.uniform(64, num_sinks=0, window=1),
+    "wide-window": Shape.uniform(64, num_sinks=70, window=50),
+    "keys-192-values-128": Shape(layout([(192, 4)], [(128, 3)])),
+    "three-segments": Shape(layout([(32, 4), (96, 2)], [(128, 2)])),
+    "four-segments": Shape(layout([(48, 3), (16, 1)], [(16, 4), (48, 3)])),
+}
+
+
+def relative_errors(actual, expected):
+    return (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
+
+
+def with_history(shape, starts, ends, device):
+    problem = Problem(shape, ends, device)
+    _, key, value, batch = problem.step([0] * len(starts), starts)
+    twin.store(key, value, problem.cache, batch)
+    return problem
+
+
+def attention_errors(problem, starts, ends):
+    query, key, value, batch = problem.step(starts, ends)
+    out = attend(query, key, value, problem.cache, batch, problem.scale)
+    expected = torch.empty_like(out)
+    twin.attend(query, key, value, problem.cache, batch, problem.scale, expected)
+    return relative_errors(out, expected)
+
+
+def check_attention(shape, starts, ends, device):
+    errors = attention_errors(with_history(shape, starts, ends, device), starts, ends)
+    assert errors.max() < TOLERANCE
+
+
+def store_in_steps(function, problem, *boundaries):
+    starts = [0] * len(problem.lengths)
+    for ends in (*boundaries, problem.lengths):
+        _, key, value, batch = problem.step(starts, ends)
+        function(key, value, problem.cache, batch)
+        starts = ends
+    return problem.cache, batch
+
+
+def assert_same_store(actual, expected, batch):
+    for name in "recent", "sinks":
+        torch.testing.assert_close(
+            getattr(actual, name), getattr(expected, name), rtol=0, atol=0, equal_nan=True
+        )
+    # Summing in another order now and then flips a rounding, and feedback then changes the rest of
+    # that vector's codes. Nearly all vectors must be identical, and the rest as near to the input.
+    differences = []
+    for table, length in zip(batch.page_table, batch.seq_lens.tolist(), strict=True):
+        positions = torch.arange(length, device=table.device)
+        decoded = [twin.read_pages(cache, table, positions) for cache in (actual, expected)]
+        differences.append(relative_errors(*decoded).flatten())
+    differences = torch.cat(differences)
+    assert (differences < 1e-5).float().mean() > 0.95
+    assert differences.max() < 0.5
+    assert (actual.pages != expected.pages).float().mean() < 0.005
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_store_equals_the_twin(kernels, shape):
+    shape = replace(shape, num_kv_heads=2 if shape.layout.keys[0].width < 64 else 1)
+    lengths = [66, 0, 13] if shape.layout.keys[0].width <= 64 else [13, 0, 3]
+    actual, batch = store_in_steps(store, Problem(shape, lengths, kernels))
+    assert_same_store(actual, store_in_steps(twin.store, Problem(shape, lengths, kernels))[0], batch)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 33])
+def test_any_chunking_leaves_the_same_store(kernels, chunk):
+    shape, length = Shape.uniform(16, num_kv_heads=1, window=8), 70
+    ends = [[end] for end in range(chunk, length, chunk)]
+    actual, batch = store_in_steps(store, Problem(shape, [length], kernels), *ends)
+    assert_same_store(actual, store_in_steps(twin.store, Problem(shape, [length], kernels))[0], batch)
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_decode_equals_the_twin(kernels, shape):
+    check_attention(shape, [200, 2], [201, 3], kernels)
+
+
+@pytest.mark.parametrize("name", ["head-80", "head-256", "3-bit-head-64", "bfloat16", "four-segments"])
+def test_prefill_equals_the_twin(kernels, name):
+    check_attention(SHAPES[name], [170], [240], kernels)
+
+
+@pytest.mark.parametrize("group", [1, 3, 4, 5, 6, 7, 8, 16, 24])
+def test_any_group_size(kernels, group):
+    check_attention(Shape.uniform(32, group=group), [120, 100], [121, 102], kernels)
+
+
+def test_every_length_around_the_window_and_the_page_boundaries(kernels):
+    ends = [*range(1, 40), *range(62, 68), *range(94, 99), *range(158, 163)]
+    check_attention(Shape.uniform(32, num_kv_heads=1), [end - 1 for end in ends], ends, kernels)
+
+
+def test_a_long_history_in_many_splits(kernels):
+    check_attention(Shape.uniform(64, num_kv_heads=1), [3000], [3001], kernels)
+
+
+def test_a_mixed_batch_keeps_each_prefix(kernels):
+    starts, ends = [0, 400, 50, 90], [150, 430, 50, 91]
+    check_attention(Shape.uniform(32, num_kv_heads=1, group=2), starts, ends, kernels)
+
+
+@settings(derandomize=True, deadline=None, max_examples=10, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 9)), min_size=1, max_size=3))
+def test_ragged_batches(kernels, spans):
+    starts, ends = [start for start, _ in spans], [start + count for start, count in spans]
+    check_attention(Shape.uniform(32, num_kv_heads=1, group=3), starts, ends, kernels)
+
+
+def test_float32_is_exact_while_the_window_covers_everything(kernels):
+    problem = with_history(Shape.uniform(64, window=200), [100], [170], kernels)
+    assert attention_errors(problem, [100], [170]).max() < 1e-5
+
+
+def test_a_slice_of_a_batch_takes_its_own_rows_of_strided_inputs(kernels):
+    starts, ends = [60, 100], [63, 102]
+    problem = with_history(Shape.uniform(32), starts, ends, kernels)
+    *tensors, batch = problem.step(starts, ends)
+    whole = attend(*tensors, problem.cache, batch, problem.scale)
+    fused = torch.cat(tensors, 1)[3:].split([x.shape[1] for x in tensors], 1)
+    sliced = {name: x[1:] for name, x in vars(batch).items() if isinstance(x, torch.Tensor)}
+    part = attend(*fused, problem.cache, replace(batch, **sliced), problem.scale)
+    assert relative_errors(part, whole[3:]).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("magnitude", [0, 1e-8, 1.25e5])
+def test_extreme_values_survive_store_and_attention(kernels, magnitude):
+    problem = Problem(Shape.uniform(32, num_kv_heads=1, num_sinks=0, window=1), [49], kernels)
+    problem.cache.values.mean.zero_()
+    problem.values[0] *= magnitude
+    query, key, value, batch = problem.step([0], [49])
+    exact = attend(query, key, value, problem.cache, batch, problem.scale)[-1:]
+    store(key, value, problem.cache, batch)
+    *tensors, batch = problem.step([48], [49])
+    coded = attend(*tensors, problem.cache, batch, problem.scale)
+    assert (coded - exact).norm() <= 0.2 * exact.norm()
+
+
+def test_offsets_past_four_gibibytes(kernels):
+    problem = Problem(Shape.uniform(32, num_kv_heads=1), [129], kernels)
+    shape = problem.cache.pages.shape
+    far = torch.empty_strided(shape, (2**31 + 64, shape[2], 1), dtype=torch.uint8, device=kernels)
+    problem.cache = replace(problem.cache, pages=far.fill_(0xFF))
+    _, key, value, batch = problem.step([0], [128])
+    store(key, value, problem.cache, batch)
+    assert attention_errors(problem, [128], [129]).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("use_ptx", [True, False])
+def test_both_triton_lookups_decode_every_byte(triton_device, use_ptx):
+    from tq_kernels.gpu.device import lookup_is_right
+
+    assert lookup_is_right(torch.device(triton_device), use_ptx)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda q, k, v: (q[:, :3], k, v), "3 query heads cannot share 2"),
+        (lambda q, k, v: (q, k[..., :16], v), r"key must have shape \[5, 2, 32\]"),
+        (lambda q, k, v: (q, k, v.half()), "value must be torch.float32"),
+        (lambda q, k, v: (q.mT.contiguous().mT, k, v), "query must be contiguous"),
+    ],
+)
+def test_mismatched_tensors_are_refused(damage, message):
+    problem = Problem(Shape.uniform(32), [5])
+    *tensors, batch = problem.step([0], [5])
+    with pytest.raises(ValueError, match=message):
+        attend(*damage(*tensors), problem.cache, batch, 1.0)
