@@ -67,3 +67,11 @@ def test_bad_statistics_are_refused(data):
         fit(keys * torch.nan, queries)
     with pytest.raises(ValueError, match="32 wide"):
         fit(keys, queries, [Segment(32, 4)])
+
+
+def test_pooled_statistics_equal_those_of_the_whole_sample(data):
+    keys, queries = data
+    keys[:, :1000] += 3
+    metric = queries.mT @ queries
+    pooled = Statistics.pool([Statistics.measure(half, metric) for half in keys.chunk(2, 1)])
+    torch.testing.assert_close(vars(pooled), vars(Statistics.measure(keys, metric)))

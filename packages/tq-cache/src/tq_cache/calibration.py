@@ -9,10 +9,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import platformdirs
+import torch
 
 from tq_cache.capture import Recorder, Sample
 from tq_cache.identity import Identity
 from tq_cache.profile import Profile, ProfileError
+
+Forward = Callable[[torch.Tensor, torch.Tensor, Recorder], None]
+"""Runs the model on `[2, tokens]` ids and positions, with the recorder as its attention."""
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +27,7 @@ def profile_directory() -> Path:
 
 
 def cached_profile(
-    identity: Identity, sample: Sample, run: Callable[[Sample, Recorder], None]
+    identity: Identity, sample: Sample, run: Forward
 ) -> tuple[Profile, str]:
     """The model's profile, and where it came from. `run` is called only if no sound one is cached."""
     key = json.dumps([asdict(identity), *(tensor.tolist() for tensor in sample)], sort_keys=True)
@@ -34,8 +38,10 @@ def cached_profile(
         except ProfileError as error:
             logger.warning("Calibrating again, because %s", error)
     recorder = Recorder()
-    run(sample, recorder)
-    profile = Profile(identity, recorder.layers)
+    with torch.no_grad():
+        for ids, positions in zip(*sample, strict=True):
+            run(ids, positions, recorder)
+    profile = Profile(identity, recorder.statistics(len(sample.ids)))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         profile.save(path)

@@ -6,6 +6,7 @@ copies are handed the first one's attention output. Their hidden states stay equ
 own RoPE, whatever its kind, spreads the second copy's queries and keys over the whole range.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from importlib.resources import files
 from typing import NamedTuple
@@ -27,7 +28,7 @@ Encoder = Callable[[str], list[int]]
 
 
 class Sample(NamedTuple):
-    """Both are `[2 * passages, tokens]`, with the copies at true positions in the first half."""
+    """Both are `[passages, 2, tokens]`: a passage at its true positions, then at random ones."""
 
     ids: torch.Tensor
     positions: torch.Tensor
@@ -47,15 +48,24 @@ def calibration_sample(encode: Encoder | None, vocab_size: int, max_positions: i
     else:
         ids = random.randint(vocab_size, size=(TOKENS // length, length))
     true = np.broadcast_to(np.arange(length) % max_positions, ids.shape)
-    positions = np.concatenate([true, random.randint(max_positions, size=ids.shape)])
-    return Sample(torch.from_numpy(np.concatenate([ids, ids])), torch.from_numpy(positions))
+    positions = np.stack([true, random.randint(max_positions, size=ids.shape)], 1)
+    return Sample(torch.from_numpy(np.stack([ids, ids], 1)), torch.from_numpy(positions))
 
 
 class Recorder:
-    """Stands in for attention while a `Sample` runs."""
+    """Stands in for attention while the passages of a `Sample` run, one forward pass each."""
 
     def __init__(self) -> None:
-        self.layers: dict[int, LayerStatistics] = {}
+        self._passes: dict[int, list[LayerStatistics]] = defaultdict(list)
+
+    def statistics(self, passages: int) -> dict[int, LayerStatistics]:
+        for layer, passes in self._passes.items():
+            if len(passes) != passages:
+                raise ValueError(f"layer {layer} does not attend once per pass, as TurboQuant needs")
+        return {
+            layer: LayerStatistics(*map(Statistics.pool, zip(*passes, strict=True)))
+            for layer, passes in self._passes.items()
+        }
 
     def attend(
         self,
@@ -66,21 +76,22 @@ class Recorder:
         value: torch.Tensor,
         scale: float,
     ) -> torch.Tensor:
-        """Tensors are `[2 * passages, heads, tokens, dim]`. `owner` holds the output projection."""
-        if layer in self.layers:
-            raise ValueError(f"layer {layer} attends twice in one pass, which is not supported")
+        """Tensors are `[2, heads, tokens, dim]`. `owner` holds the output projection."""
         kv_heads, dtype = key.shape[1], query.dtype
 
         def by_kv_head(x: torch.Tensor) -> torch.Tensor:
-            return x[:, :, _SINKS:].transpose(0, 1).reshape(kv_heads, -1, x.shape[-1])
+            return x[0, :, _SINKS:].reshape(kv_heads, -1, x.shape[-1])
 
         true, spread = zip(*(x.float().chunk(2) for x in (query, key, value)), strict=True)
         queries, keys, values = map(by_kv_head, spread)
-        size = (query.shape[1], value.shape[-1])
-        readout = torch.stack(list(_readout_metrics(owner, *size, query)))
-        self.layers[layer] = LayerStatistics(
-            Statistics.measure(keys, queries.mT @ queries * (scale**2 / queries.shape[1])),
-            Statistics.measure(values, readout.unflatten(0, (kv_heads, -1)).mean(1)),
+        if passes := self._passes[layer]:
+            readout = passes[0].values.metric
+        else:
+            by_head = torch.stack(list(_readout_metrics(owner, query.shape[1], value)))
+            readout = by_head.unflatten(0, (kv_heads, -1)).mean(1)
+        asked = queries.mT @ queries * (scale**2 / queries.shape[1])
+        passes.append(
+            LayerStatistics(Statistics.measure(keys, asked), Statistics.measure(values, readout))
         )
         output = scaled_dot_product_attention(
             true[0], true[1], true[2], is_causal=True, scale=scale, enable_gqa=True
@@ -89,12 +100,13 @@ class Recorder:
 
 
 def _readout_metrics(
-    owner: torch.nn.Module, heads: int, dim: int, like: torch.Tensor
+    owner: torch.nn.Module, heads: int, like: torch.Tensor
 ) -> Iterator[torch.Tensor]:
     """Each query head's Gram matrix of the output projection; the identity if there is none.
 
     The projection is probed rather than read, because its weights may be quantized.
     """
+    dim = like.shape[-1]
     projection = next((getattr(owner, n) for n in _READOUT_NAMES if hasattr(owner, n)), None)
     for head in range(heads):
         if projection is None:

@@ -42,6 +42,14 @@ class Statistics:
         covariance = centred.mT @ centred / samples.shape[1]
         return cls(mean.cpu(), covariance.cpu(), metric.float().cpu())
 
+    @classmethod
+    def pool(cls, parts: Sequence["Statistics"]) -> "Statistics":
+        """The statistics of several equally large samples taken together."""
+        means = torch.stack([part.mean for part in parts], 1)
+        between = cls.measure(means, torch.stack([part.metric for part in parts]).mean(0))
+        within = torch.stack([part.covariance for part in parts]).mean(0)
+        return cls(between.mean, between.covariance + within, between.metric)
+
 
 def _normalised(matrix: torch.Tensor) -> torch.Tensor:
     """Scaled to a mean diagonal of one."""

@@ -1,0 +1,1 @@
+"""Measure TurboQuant on your own model. The interface is the `tq` command."""

@@ -8,6 +8,9 @@ import torch
 
 from tq_kernels.paged import Batch, LayerCache, check_tensor
 
+_MAX_SPLIT_ROWS = 1 << 16
+"""Histories are split only until the device is full, so splits add a bounded number of rows."""
+
 
 @functools.cache
 def _implementation(device: torch.device) -> ModuleType:
@@ -15,11 +18,19 @@ def _implementation(device: torch.device) -> ModuleType:
     return importlib.import_module(f"tq_kernels.{name}")
 
 
+def check_device(device: torch.device) -> None:
+    """Raises `RuntimeError` for a GPU that the kernels cannot use. Call it before graph capture."""
+    if device.type == "cuda":
+        _implementation(device).inspect_device(device)
+
+
 def _check_step(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
     rows = (len(key), cache.num_kv_heads)
     check_tensor("key", key, (*rows, cache.keys.dim), cache.recent.dtype, cache)
     check_tensor("value", value, (*rows, cache.values.dim), cache.recent.dtype, cache)
     check_tensor("seq_lens", batch.seq_lens, (batch.size,), torch.int32, cache)
+    if not 0 <= cache.num_sinks <= (room := batch.sink_table.shape[1] * cache.sinks.shape[2]):
+        raise ValueError(f"{cache.num_sinks} sinks do not fit the {room} slots of sink_table")
 
 
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
@@ -57,3 +68,9 @@ def attend(
     if batch.max_query_len:
         _implementation(key.device).attend(query, key, value, cache, batch, scale, out)
     return out
+
+
+def scratch_bytes(query: torch.Tensor, value: torch.Tensor) -> int:
+    """An upper bound on the memory that `attend` allocates for tensors of these shapes."""
+    rows, key_dim, value_dim = query.shape[0] * query.shape[1], query.shape[2], value.shape[2]
+    return rows * 2 * key_dim + (rows + _MAX_SPLIT_ROWS) * 4 * (value_dim + 16)

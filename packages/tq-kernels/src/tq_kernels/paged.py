@@ -38,8 +38,6 @@ class LayerCache:
             check_tensor("a codec's mean", codec.mean, (heads, None), torch.float32, self)
         if self.recent.dtype not in DTYPES:
             raise ValueError(f"exact tokens must be one of {DTYPES}, not {self.recent.dtype}")
-        if not 0 <= self.num_sinks <= self.sinks.shape[2]:
-            raise ValueError(f"{self.num_sinks} sinks do not fit a block of {self.sinks.shape[2]}")
 
     @functools.cached_property
     def layout(self) -> PageLayout:
@@ -59,12 +57,12 @@ class Batch:
     queries, keys and values. Its queries read
 
     - positions from `num_sinks` up to `exact_starts[i]` from the pages;
-    - positions below both of those from `sinks`, in block `sink_table[i, 0]`;
+    - positions below both of those from `sinks`;
     - older positions from `exact_starts[i]` on from `recent`;
     - and the new tokens, causally, from the step's own keys and values.
 
-    `page_table` and `recent_table` are `[sequences, columns]` and name the block for each run of
-    positions. `recent_table` wraps around, so one column makes a ring buffer. Lengths and block
+    The three tables are `[sequences, columns]` and name a pool's block for each run of positions.
+    `recent_table` wraps around, so one column makes a ring buffer. Lengths and block
     numbers are trusted, since checking them would wait for the device.
     """
 

@@ -51,7 +51,9 @@ class Problem:
         recent, self._recent_table = self._pool(
             min(shape.window, longest) // _EXACT_BLOCK_TOKENS + 1, (_EXACT_BLOCK_TOKENS, *row)
         )
-        sinks, self._sink_table = self._pool(1, (max(shape.num_sinks, 1), *row))
+        sinks, self._sink_table = self._pool(
+            shape.num_sinks // _EXACT_BLOCK_TOKENS + 1, (_EXACT_BLOCK_TOKENS, *row)
+        )
         self.cache = LayerCache(keys, values, pages, recent, sinks, shape.num_sinks)
 
     def step(

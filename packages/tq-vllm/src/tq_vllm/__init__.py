@@ -1,0 +1,21 @@
+"""vLLM's entry points into the plugin. vLLM calls them in every process, so they stay light."""
+
+import os
+
+
+def register() -> None:
+    """Add the presets to `--kv-cache-dtype`."""
+    from tq_vllm import host
+
+    host.install()
+
+
+def cpu_platform() -> str | None:
+    """With TQ_VLLM_CPU=1, the platform that runs vLLM's CUDA wheel with no GPU."""
+    if os.environ.get("TQ_VLLM_CPU") != "1":
+        return None
+    # vLLM's model runner is written in Triton, and vLLM accepts a missing Triton driver only
+    # when it is told that no device is visible.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    return "tq_vllm.cpu.platform.InterpretedCpuPlatform"

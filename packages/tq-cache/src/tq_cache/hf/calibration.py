@@ -11,12 +11,13 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
 from tq_cache.calibration import cached_profile
-from tq_cache.capture import Encoder, Recorder, Sample, calibration_sample
+from tq_cache.capture import Encoder, Recorder, calibration_sample
 from tq_cache.codecs import LayerCodecs, fit_codecs
 from tq_cache.hf.routing import routed, unsupported
 from tq_cache.identity import Identity, relevant_settings
 from tq_cache.presets import Preset
 from tq_cache.profile import Profile, StrPath
+from tq_kernels import check_device
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ def prepare(
     profile = known.profiles[source]
     if (profile, preset) not in known.codecs:
         devices = _layer_devices(decoder)
+        for device in set(devices.values()):
+            check_device(device)
         known.codecs[profile, preset] = {
             number: codecs.to(devices.get(number, torch.device("cpu")))
             for number, codecs in fit_codecs(profile, preset).items()
@@ -110,15 +113,15 @@ def _calibrate(model: PreTrainedModel, identity: Identity, tokenizer: Any) -> Pr
     decoder = model.get_decoder()
     config = decoder.config
 
-    def run(sample: Sample, recorder: Recorder) -> None:
+    def run(ids: torch.Tensor, positions: torch.Tensor, recorder: Recorder) -> None:
         def attend(module: Any, *arguments: Any) -> torch.Tensor:
             return recorder.attend(module.layer_idx, module, *arguments).transpose(1, 2).contiguous()
 
-        ids, positions = (tensor.to(model.device) for tensor in sample)
+        ids, positions = ids.to(model.device), positions.to(model.device)
         training = [module for module in decoder.modules() if module.training]
         try:
             decoder.eval()
-            with torch.no_grad(), routed(decoder):
+            with routed(decoder):
                 decoder(
                     input_ids=ids,
                     attention_mask=torch.ones_like(ids),
@@ -129,13 +132,13 @@ def _calibrate(model: PreTrainedModel, identity: Identity, tokenizer: Any) -> Pr
         finally:
             for module in training:
                 module.training = True
-        if len(recorder.layers) != config.num_hidden_layers:
-            raise unsupported(f"{type(model).__name__}, since not all its layers use attention")
 
     if not decoder.is_backend_compatible():
         raise unsupported(f"{type(model).__name__}, whose attention cannot be replaced")
     encode = _encoder(model, tokenizer)
     sample = calibration_sample(encode, config.vocab_size, config.max_position_embeddings)
     profile, origin = cached_profile(identity, sample, run)
+    if len(profile.layers) != config.num_hidden_layers:
+        raise unsupported(f"{type(model).__name__}, since not all its layers use attention")
     logger.info("TurboQuant profile: %s", origin)
     return profile

@@ -1,0 +1,3 @@
+from tq_eval.cli import app
+
+app(prog_name="tq")

@@ -1,0 +1,47 @@
+"""The `tq` command. Commands import their work when they run, which keeps `--help` quick."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@app.callback()
+def main() -> None:
+    """Measure TurboQuant KV-cache compression."""
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from error
+
+
+@app.command()
+def compare(
+    model: Annotated[str, typer.Option(help="A Hugging Face model or a folder.")] = DEFAULT_MODEL,
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="A UTF-8 file.", show_default="Python's manual"
+        ),
+    ] = None,
+    preset: Annotated[
+        list[str] | None, typer.Option(help="May be given more than once.", show_default="tq4")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=256, help="How much of the text to use.")] = 2048,
+) -> None:
+    """Compare the exact cache, FP8 and TurboQuant in size, fidelity and speed."""
+    with _plain_errors():
+        from tq_eval.compare import compare_caches
+
+        compare_caches(model, text, preset or ["tq4"], tokens)

@@ -1,0 +1,167 @@
+"""How vLLM's scheduler allocates the exact tokens, from the same block pool as the pages."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.utils.math_utils import cdiv, round_down
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_utils import KVCacheBlock, resolve_block_hashes
+from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+from vllm.v1.kv_cache_interface import ManagerConfig
+
+Hit = tuple[tuple[list[KVCacheBlock], ...], int]
+
+
+class RecentManager(SingleTypeKVCacheManager):
+    """Backs only the tokens that the next step will read exactly; other columns hold the null block.
+
+    vLLM's sliding-window manager would back a whole prefill chunk, and keep copies for the prefix
+    cache. This one keeps none. A prefix hit instead stops a window short of the prompt's end, so
+    that the window is whole again by the time a token is sampled.
+    """
+
+    uses_slot_mapping = False
+    zeroes_new_blocks = False
+
+    @dataclass(frozen=True, slots=True)
+    class Params(SingleTypeKVCacheManager.Params):
+        window: int
+        steps_in_flight: int
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._reach = self.manager_config.params.window - 1
+        self._backed: defaultdict[str, deque[int]] = defaultdict(deque)
+
+    @classmethod
+    def max_admission_blocks(
+        cls, config: ManagerConfig, block_size: int, max_in_flight_tokens: int, max_model_len: int
+    ) -> int:
+        reach, steps = config.params.window - 1, config.params.steps_in_flight
+        tails = (steps + 1) * (cdiv(reach, block_size) + 1)
+        unbroken = cdiv(reach + max_in_flight_tokens, block_size) + 1
+        return min(tails, unbroken, cdiv(max_model_len, block_size))
+
+    @classmethod
+    def find_longest_cache_hit(
+        cls,
+        max_length: int,
+        kv_cache_group_ids: list[int],
+        manager_config: ManagerConfig,
+        alignment_tokens: int,
+        num_request_tokens: int,
+        **_: Any,
+    ) -> Hit:
+        length = min(max_length, max(0, num_request_tokens - manager_config.params.window))
+        return tuple([] for _ in kv_cache_group_ids), round_down(length, alignment_tokens)
+
+    def _new_columns(self, known: int, num_tokens: int, num_tokens_main_model: int) -> range:
+        first = max(known, (num_tokens_main_model - self._reach) // self.block_size)
+        return range(first, cdiv(num_tokens, self.block_size))
+
+    def get_num_blocks_to_allocate(
+        self,
+        request_id: str,
+        num_tokens: int,
+        new_computed_blocks: Sequence[KVCacheBlock],
+        total_computed_tokens: int,
+        num_local_computed_tokens: int,
+        num_tokens_main_model: int,
+        apply_admission_cap: bool = False,
+        **_: Any,
+    ) -> int:
+        known = max(
+            len(self.req_to_blocks.get(request_id, ())), total_computed_tokens // self.block_size
+        )
+        if apply_admission_cap:
+            remaining = cdiv(num_tokens, self.block_size) - known
+            return max(0, min(remaining, self.max_admission_blocks_per_request))
+        return len(self._new_columns(known, num_tokens, num_tokens_main_model))
+
+    def add_local_computed_blocks(
+        self, request_id: str, new_computed_blocks: Any, num_local_computed_tokens: int, *_: Any
+    ) -> None:
+        columns = num_local_computed_tokens // self.block_size
+        self.req_to_blocks[request_id].extend([self.block_pool.null_block] * columns)
+
+    def allocate_new_blocks(
+        self, request_id: str, num_tokens: int, num_tokens_main_model: int
+    ) -> list[KVCacheBlock]:
+        blocks = self.req_to_blocks[request_id]
+        columns = self._new_columns(len(blocks), num_tokens, num_tokens_main_model)
+        added = [self.block_pool.null_block] * (min(columns.start, columns.stop) - len(blocks))
+        if columns:
+            added += self.block_pool.get_new_blocks(len(columns))
+            self._backed[request_id].extend(columns)
+        blocks.extend(added)
+        return added
+
+    def remove_skipped_blocks(self, request_id: str, processed_computed_tokens: int, *_: Any) -> None:
+        backed = self._backed.get(request_id)
+        while backed and backed[0] < (processed_computed_tokens - self._reach) // self.block_size:
+            blocks, column = self.req_to_blocks[request_id], backed.popleft()
+            self.block_pool.free_blocks([blocks[column]])
+            blocks[column] = self.block_pool.null_block
+
+    def cache_blocks(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
+        self._backed.pop(request_id, None)
+        return [block for block in super().pop_blocks_for_free(request_id) if not block.is_null]
+
+
+class SinkManager(SingleTypeKVCacheManager):
+    """Backs a request's first `blocks` blocks, which requests share through the prefix cache."""
+
+    uses_slot_mapping = False
+    zeroes_new_blocks = False
+    block_table_token_alignment = None
+
+    @dataclass(frozen=True, slots=True)
+    class Params(SingleTypeKVCacheManager.Params):
+        blocks: int
+
+    @classmethod
+    def max_admission_blocks(cls, config: ManagerConfig, *_: Any, **__: Any) -> int:
+        return config.params.blocks
+
+    max_num_blocks_per_req = max_admission_blocks
+
+    @classmethod
+    def find_longest_cache_hit(
+        cls,
+        block_hashes: Any,
+        max_length: int,
+        kv_cache_group_ids: list[int],
+        block_pool: BlockPool,
+        block_size: int,
+        manager_config: ManagerConfig,
+        alignment_tokens: int,
+        **_: Any,
+    ) -> Hit:
+        length = round_down(max_length, alignment_tokens)
+        hashes = resolve_block_hashes(block_hashes, block_pool.hash_block_size, block_size)
+        found = [
+            block_pool.get_cached_block(hashes[column], kv_cache_group_ids)
+            for column in range(min(manager_config.params.blocks, length // block_size))
+        ]
+        if not found or not all(found):
+            return tuple([] for _ in kv_cache_group_ids), 0
+        return tuple(map(list, zip(*found, strict=True))), length
+
+    def _capped(self, num_tokens: int) -> int:
+        return min(num_tokens, self.manager_config.params.blocks * self.block_size)
+
+    def get_num_blocks_to_allocate(
+        self, request_id: str, num_tokens: int, *args: Any, **kwargs: Any
+    ) -> int:
+        return super().get_num_blocks_to_allocate(request_id, self._capped(num_tokens), *args, **kwargs)
+
+    def allocate_new_blocks(self, request_id: str, num_tokens: int, *args: Any) -> list[KVCacheBlock]:
+        return super().allocate_new_blocks(request_id, self._capped(num_tokens), *args)
+
+    def cache_blocks(self, request: Any, num_tokens: int, **kwargs: Any) -> None:
+        super().cache_blocks(request, self._capped(num_tokens), **kwargs)
