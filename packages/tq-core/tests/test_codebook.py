@@ -14,7 +14,9 @@ def normal():
     return torch.special.ndtri((torch.arange(10**6).double() + 0.5) / 10**6).float()
 
 
-@pytest.mark.parametrize(("bits", "expected"), [(1, 0.3634), (2, 0.1175), (3, 0.03454), (4, 0.0095)])
+@pytest.mark.parametrize(
+    ("bits", "expected"), [(1, 0.3634), (2, 0.1175), (3, 0.03454), (4, 0.0095)]
+)
 def test_normal_codebooks_reach_the_distortion_in_maxs_table(normal, bits, expected):
     assert distortion(normal, lloyd_max(bits)) == pytest.approx(expected, rel=1e-3)
 

@@ -34,7 +34,9 @@ def test_only_the_unbiased_scale_keeps_inner_products(unbiased, slope):
     quantizer = TurboQuantMSE(128, 2, unbiased=unbiased)
     x, queries = vectors(2000, 128), vectors(200, 128, seed=1)
     true, estimated = queries @ x.T, quantizer.inner_product(queries, quantizer.quantize(x))
-    assert ((true * estimated).sum() / true.square().sum()).item() == pytest.approx(slope, abs=0.005)
+    assert ((true * estimated).sum() / true.square().sum()).item() == pytest.approx(
+        slope, abs=0.005
+    )
 
 
 @settings(derandomize=True, deadline=None, max_examples=30)

@@ -30,5 +30,5 @@ def kernels(request, monkeypatch):
         from tq_kernels import dispatch, gpu
 
         monkeypatch.setattr(dispatch, "_implementation", lambda device: gpu)
-        monkeypatch.setattr(gpu, "inspect_device", lambda device: gpu.device.Gpu(2, True))
+        monkeypatch.setattr(gpu, "inspect_device", lambda device: gpu.device.Gpu(90, 2, True))
     return torch.device(device)

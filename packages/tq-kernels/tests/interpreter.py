@@ -61,7 +61,9 @@ def inline_asm(self, asm, constraints, values, types, is_pure, pack):
         ]
         registers[target] = INSTRUCTIONS[opcode](*operands)
     result = np.empty(len(order), np.uint16)
-    result[order] = np.stack([registers[f"${i}"] for i in range(outputs)], 1).view(np.uint16).ravel()
+    result[order] = (
+        np.stack([registers[f"${i}"] for i in range(outputs)], 1).view(np.uint16).ravel()
+    )
     handle = TensorHandle(result.reshape(values[0].data.shape), tl.bfloat16)
     return SimpleNamespace(get_result=lambda index: handle)
 

@@ -1,5 +1,6 @@
 """The CPU and Triton kernels against the twin."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -89,7 +90,9 @@ def test_store_equals_the_twin(kernels, shape):
     shape = replace(shape, num_kv_heads=2 if shape.layout.keys[0].width < 64 else 1)
     lengths = [66, 0, 13] if shape.layout.keys[0].width <= 64 else [13, 0, 3]
     actual, batch = store_in_steps(store, Problem(shape, lengths, kernels))
-    assert_same_store(actual, store_in_steps(twin.store, Problem(shape, lengths, kernels))[0], batch)
+    assert_same_store(
+        actual, store_in_steps(twin.store, Problem(shape, lengths, kernels))[0], batch
+    )
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 33])
@@ -97,7 +100,9 @@ def test_any_chunking_leaves_the_same_store(kernels, chunk):
     shape, length = Shape.uniform(16, num_kv_heads=1, window=8), 70
     ends = [[end] for end in range(chunk, length, chunk)]
     actual, batch = store_in_steps(store, Problem(shape, [length], kernels), *ends)
-    assert_same_store(actual, store_in_steps(twin.store, Problem(shape, [length], kernels))[0], batch)
+    assert_same_store(
+        actual, store_in_steps(twin.store, Problem(shape, [length], kernels))[0], batch
+    )
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -105,7 +110,9 @@ def test_decode_equals_the_twin(kernels, shape):
     check_attention(shape, [200, 2], [201, 3], kernels)
 
 
-@pytest.mark.parametrize("name", ["head-80", "head-256", "3-bit-head-64", "bfloat16", "four-segments"])
+@pytest.mark.parametrize(
+    "name", ["head-80", "head-256", "3-bit-head-64", "bfloat16", "four-segments"]
+)
 def test_prefill_equals_the_twin(kernels, name):
     check_attention(SHAPES[name], [170], [240], kernels)
 
@@ -196,3 +203,36 @@ def test_mismatched_tensors_are_refused(damage, message):
     *tensors, batch = problem.step([0], [5])
     with pytest.raises(ValueError, match=message):
         attend(*damage(*tensors), problem.cache, batch, 1.0)
+
+
+@pytest.mark.parametrize("new_tokens", [1, 4])
+def test_launches_replay_with_other_lengths(triton_device, new_tokens):
+    """On a GPU as a CUDA graph; in the interpreter, the same launches with the same arguments."""
+    from tq_kernels.gpu import inspect_device, launch
+    from tq_kernels.gpu.device import Gpu
+
+    starts = [300, 70]
+    ends = [start + new_tokens for start in starts]
+    problem = with_history(Shape.uniform(32, num_kv_heads=1), starts, ends, triton_device)
+    *tensors, batch = problem.step([0, 0], [new_tokens] * 2)
+    out = torch.empty_like(tensors[0])
+    gpu = inspect_device(out.device) if out.is_cuda else Gpu(90, 2, True)
+    launches = launch.attend_launches(*tensors, problem.cache, batch, problem.scale, out, gpu)
+    replay = functools.partial(launch.run, launches, out.device)
+    replay()
+    if out.is_cuda:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replay()
+        replay = graph.replay
+
+    *later_tensors, later = problem.step(starts, ends)
+    for old, new in zip(
+        [*tensors, batch.seq_lens, batch.exact_starts],
+        [*later_tensors, later.seq_lens, later.exact_starts],
+        strict=True,
+    ):
+        old.copy_(new)
+    replay()
+    expected = torch.empty_like(out)
+    twin.attend(*later_tensors, problem.cache, later, problem.scale, expected)
+    assert relative_errors(out, expected).max() < TOLERANCE

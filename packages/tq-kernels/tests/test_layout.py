@@ -7,7 +7,9 @@ from tq_core import Segment
 from tq_kernels import PAGE_TOKENS, PageLayout
 from tq_kernels.layout import FIELDS, from_planes, to_planes
 
-segment = st.builds(Segment, st.integers(1, 32).map(lambda n: 16 * n), st.sampled_from(list(FIELDS)))
+segment = st.builds(
+    Segment, st.integers(1, 32).map(lambda n: 16 * n), st.sampled_from(list(FIELDS))
+)
 segments = st.lists(segment, min_size=1, max_size=2).map(tuple)
 
 

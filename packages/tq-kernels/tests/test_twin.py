@@ -1,4 +1,4 @@
-"""The twin against PyTorch's own attention, so that the other kernels' reference is itself checked."""
+"""The twin against PyTorch's own attention: the other kernels' reference is itself checked."""
 
 import pytest
 import torch

@@ -26,10 +26,8 @@ def profile_directory() -> Path:
     return Path(named).expanduser() if named else platformdirs.user_cache_path("turboquant")
 
 
-def cached_profile(
-    identity: Identity, sample: Sample, run: Forward
-) -> tuple[Profile, str]:
-    """The model's profile, and where it came from. `run` is called only if no sound one is cached."""
+def cached_profile(identity: Identity, sample: Sample, run: Forward) -> tuple[Profile, str]:
+    """The model's profile and where it came from. `run` is called only if none is cached."""
     key = json.dumps([asdict(identity), *(tensor.tolist() for tensor in sample)], sort_keys=True)
     path = profile_directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises if the directory is unreadable)
@@ -46,6 +44,8 @@ def cached_profile(
         path.parent.mkdir(parents=True, exist_ok=True)
         profile.save(path)
     except OSError as error:
-        logger.warning("Cannot keep the profile (%s). Set TQ_CACHE_DIR to a writable folder.", error)
+        logger.warning(
+            "Cannot keep the profile (%s). Set TQ_CACHE_DIR to a writable folder.", error
+        )
         return profile, "calibrated, and not saved"
     return profile, f"calibrated, and saved to {path}"

@@ -61,7 +61,9 @@ class Recorder:
     def statistics(self, passages: int) -> dict[int, LayerStatistics]:
         for layer, passes in self._passes.items():
             if len(passes) != passages:
-                raise ValueError(f"layer {layer} does not attend once per pass, as TurboQuant needs")
+                raise ValueError(
+                    f"layer {layer} does not attend once per pass, as TurboQuant needs"
+                )
         return {
             layer: LayerStatistics(*map(Statistics.pool, zip(*passes, strict=True)))
             for layer, passes in self._passes.items()

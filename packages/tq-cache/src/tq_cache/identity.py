@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 _SAMPLED_BYTES = 4096
-_IRRELEVANT = {"architectures", "dtype", "id2label", "label2id", "transformers_version", "use_cache"}
+_IRRELEVANT = {
+    "architectures",
+    "dtype",
+    "id2label",
+    "label2id",
+    "transformers_version",
+    "use_cache",
+}
 
 
 @dataclass(frozen=True)

@@ -87,7 +87,9 @@ class Profile:
             return Statistics(*(tensors[f"{prefix}.{n}"] for n in ("mean", "covariance", "metric")))
 
         numbers = sorted({int(name.partition(".")[0]) for name in tensors})
-        layers = {n: LayerStatistics(statistics(f"{n}.keys"), statistics(f"{n}.values")) for n in numbers}
+        layers = {
+            n: LayerStatistics(statistics(f"{n}.keys"), statistics(f"{n}.values")) for n in numbers
+        }
         return cls(identity, layers)
 
     def _tensors(self) -> dict[str, torch.Tensor]:

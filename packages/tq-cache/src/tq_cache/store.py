@@ -40,7 +40,9 @@ class Store:
     @property
     def nbytes(self) -> int:
         """Pages with their spare room, and exact tokens. The codecs are shared and not counted."""
-        return sum(pool.nbytes for layer in self._layers.values() for pool in _pools(layer).values())
+        return sum(
+            pool.nbytes for layer in self._layers.values() for pool in _pools(layer).values()
+        )
 
     @property
     def _ring_tokens(self) -> int:
@@ -102,7 +104,9 @@ class Store:
             return layer
         codecs = self._codecs[number]
         heads, dim = like.shape[1], codecs.keys.dim + codecs.values.dim
-        pages = like.new_empty(self._pages * size, heads, codecs.layout.page_bytes, dtype=torch.uint8)
+        pages = like.new_empty(
+            self._pages * size, heads, codecs.layout.page_bytes, dtype=torch.uint8
+        )
         recent = like.new_empty(size, heads, self._ring_tokens, dim)
         if layer:
             # A ring grows only while it is as long as the pages, so it has not wrapped around yet.
@@ -118,13 +122,19 @@ class Store:
     def _batch(self, device: torch.device) -> Batch:
         if device not in self._batches:
             size = len(self.lengths)
-            ends = [length + count for length, count in zip(self.lengths, self._counts, strict=True)]
+            ends = [
+                length + count for length, count in zip(self.lengths, self._counts, strict=True)
+            ]
             lists = [0, *itertools.accumulate(self._counts)], ends, self._exact_starts
-            starts, lengths, exact = (torch.tensor(x, dtype=torch.int32, device=device) for x in lists)
+            starts, lengths, exact = (
+                torch.tensor(x, dtype=torch.int32, device=device) for x in lists
+            )
             blocks = torch.arange(self._pages * size, dtype=torch.int32, device=device)
             own = blocks[:size, None]
             page_table = blocks.view(-1, size).T.contiguous()
-            self._batches[device] = Batch(starts, lengths, exact, page_table, own, own, max(self._counts))
+            self._batches[device] = Batch(
+                starts, lengths, exact, page_table, own, own, max(self._counts)
+            )
         return self._batches[device]
 
 

@@ -25,7 +25,9 @@ def _cell_moments(centroids: Floats, dim: int | None) -> tuple[Floats, Floats]:
     else:
         shape, x = (dim - 1) / 2, np.clip(edges / math.sqrt(dim), -1, 1)
         below = special.betainc(shape, shape, (x + 1) / 2)
-        moment_above = math.sqrt(dim) * (1 - x * x) ** shape / (2 * shape * special.beta(0.5, shape))
+        moment_above = (
+            math.sqrt(dim) * (1 - x * x) ** shape / (2 * shape * special.beta(0.5, shape))
+        )
     return np.diff(np.r_[0, below, 1]), -np.diff(np.r_[0, moment_above, 0])
 
 

@@ -46,7 +46,8 @@ class Codec:
 
     With `width` the segments' total:
 
-    - `mean [heads, dim]` and `analysis [heads, dim, width]` give the target, `(x - mean) @ analysis`.
+    - `mean [heads, dim]` and `analysis [heads, dim, width]` give the target,
+      `(x - mean) @ analysis`.
     - `feedback [heads, width, width]` is strictly upper triangular: row `i` spreads coordinate
       `i`'s rounding error over the later coordinates of its segment.
     - `probe [heads, dim, width]` gives the direction along which the scale leaves no error.
@@ -78,7 +79,7 @@ class Codec:
         return replace(self, segments=self.segments, **moved)
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """`[heads, n, dim]` as uint8 codes `[heads, n, width]` and scales `[heads, n, segments]`."""
+        """`[heads, n, dim]` as codes `[heads, n, width]` and scales `[heads, n, segments]`."""
         centred = x.float() - self.mean[:, None]
         targets, probes = centred @ self.analysis, centred @ self.probe
         codes, scales = [], []

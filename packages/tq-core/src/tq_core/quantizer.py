@@ -62,7 +62,7 @@ class TurboQuantMSE:
         return self._expand(codes) @ self._rotation.to(codes.packed.device).T
 
     def inner_product(self, queries: torch.Tensor, codes: Codes) -> torch.Tensor:
-        """Every query's inner product with every vector: the queries' leading shape, then theirs."""
+        """Of every query with every vector: the queries' leading shape, then the codes'."""
         return torch.inner(self._rotate(queries), self._expand(codes))
 
     def _rotate(self, x: torch.Tensor) -> torch.Tensor:

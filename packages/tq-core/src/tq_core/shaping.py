@@ -68,7 +68,9 @@ def fit_codec(statistics: Statistics, segments: Sequence[Segment], seed: int = 0
     """A codec whose segments take the directions in falling order of importance."""
     dim = statistics.mean.shape[1]
     if (width := sum(segment.width for segment in segments)) != dim:
-        raise ValueError(f"the segments are {width} wide in all, but the vectors have {dim} entries")
+        raise ValueError(
+            f"the segments are {width} wide in all, but the vectors have {dim} entries"
+        )
     # Balancing, as in Moore's balanced realisations (1981): covariance and metric both become
     # diag(spectrum). Partial whitening then moves some of the spectrum from one to the other.
     spread, felt = _damped_factor(statistics.covariance), _damped_factor(statistics.metric)

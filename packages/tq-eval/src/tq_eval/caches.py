@@ -26,7 +26,11 @@ class _Fp8Layer(DynamicLayer):
 
 
 def _widen(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return codes.view(_E4M3).to(dtype)
+    if codes.is_cuda:
+        return codes.view(_E4M3).to(dtype)
+    # PyTorch's CPU cast is scalar. Shifted into place, the bits are a float16 256 times smaller.
+    halves = (codes.view(torch.int8).short() << 7).bitwise_and_(~0x4000).view(torch.float16)
+    return halves.to(dtype).mul_(256)
 
 
 def make_cache(name: str, model: Any, tokenizer: Any) -> Cache:

@@ -38,7 +38,9 @@ def compare(
     preset: Annotated[
         list[str] | None, typer.Option(help="May be given more than once.", show_default="tq4")
     ] = None,
-    tokens: Annotated[int, typer.Option(min=256, help="How much of the text to use.")] = 2048,
+    tokens: Annotated[
+        int, typer.Option(min=256, max=1 << 22, help="How much of the text to use.")
+    ] = 2048,
 ) -> None:
     """Compare the exact cache, FP8 and TurboQuant in size, fidelity and speed."""
     with _plain_errors():

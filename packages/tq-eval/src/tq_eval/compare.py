@@ -49,7 +49,9 @@ def compare_caches(model_name: str, path: Path | None, presets: list[str], token
         get_preset(preset)
     text = read_text(path, tokens)
     model, tokenizer = load_model(model_name)
-    if tokens > (limit := model.config.get_text_config().max_position_embeddings - GENERATED_TOKENS):
+    if tokens > (
+        limit := model.config.get_text_config().max_position_embeddings - GENERATED_TOKENS
+    ):
         raise ValueError(f"--tokens can be at most {limit} for this model")
     ids = torch.tensor(tokenizer.encode(text, truncation=True, max_length=tokens))
     if len(ids) < 2 * SCORED_TOKENS:
@@ -75,7 +77,9 @@ def compare_caches(model_name: str, path: Path | None, presets: list[str], token
     )
     console.print(Text(f"\nAfter {tokenizer.decode(ids[-12:])!r}:"))
     for name, run in runs.items():
-        console.print(Text.assemble((f"{name:>9}  ", "bold"), repr(tokenizer.decode(run.continuation))))
+        console.print(
+            Text.assemble((f"{name:>9}  ", "bold"), repr(tokenizer.decode(run.continuation)))
+        )
 
 
 def _table(runs: dict[str, Run], dtype: torch.dtype) -> Table:

@@ -36,7 +36,7 @@ class Decoder:
 
 
 def divergence(exact: torch.Tensor, other: torch.Tensor) -> tuple[float, float]:
-    """The mean KL(exact || other) in nats and the top-1 agreement of `[steps, vocabulary]` logits."""
+    """Mean KL(exact || other) in nats, and top-1 agreement, of `[steps, vocabulary]` logits."""
     p, q = exact.double().log_softmax(-1), other.double().log_softmax(-1)
     kl = torch.where(p.isfinite(), p.exp() * (p - q), 0).sum(-1).mean()
     return kl.item(), (p.argmax(-1) == q.argmax(-1)).double().mean().item()

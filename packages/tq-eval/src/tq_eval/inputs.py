@@ -25,7 +25,9 @@ def read_text(path: Path | None, tokens: int) -> str:
     limit = tokens * _MAX_CHARACTERS_PER_TOKEN
     if path is None:
         topics = pydoc_data.topics.topics
-        return "\n".join(dict.fromkeys(topics[name] for name in sorted(topics)))[:limit]
+        return "\n".join(dict.fromkeys(topics[name] for name in ["objects", "execmodel", *topics]))[
+            :limit
+        ]
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(limit)

@@ -4,4 +4,13 @@ from tq_kernels.dispatch import attend, check_device, scratch_bytes, store
 from tq_kernels.layout import PAGE_TOKENS, PageLayout
 from tq_kernels.paged import Batch, LayerCache
 
-__all__ = ["PAGE_TOKENS", "Batch", "LayerCache", "PageLayout", "attend", "check_device", "scratch_bytes", "store"]
+__all__ = [
+    "PAGE_TOKENS",
+    "Batch",
+    "LayerCache",
+    "PageLayout",
+    "attend",
+    "check_device",
+    "scratch_bytes",
+    "store",
+]

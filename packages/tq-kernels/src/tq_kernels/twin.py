@@ -55,7 +55,7 @@ def _sides(cache: LayerCache) -> list[tuple[Codec, tuple[Placement, ...]]]:
 
 
 def read_pages(cache: LayerCache, table: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """Decoded keys and values side by side, float32 `[positions, kv_heads, key_dim + value_dim]`."""
+    """Decoded keys and values side by side: `[positions, kv_heads, key_dim + value_dim]`."""
     pages, decoded = cache.pages.transpose(0, 1), []
     for codec, placements in _sides(cache):
         codes, scales = [], []

@@ -19,7 +19,10 @@ def find_profile(
 ) -> tuple[Profile, str]:
     """The profile, with layers numbered by their place in `layers`, and where it came from."""
     model_config = config.model_config
-    settings = {**model_config.hf_text_config.to_dict(), "max_model_len": model_config.max_model_len}
+    settings = {
+        **model_config.hf_text_config.to_dict(),
+        "max_model_len": model_config.max_model_len,
+    }
     identity = Identity.of(model.parameters(), settings)
     if path is not None:
         return Profile.load(path, identity), f"read from {path}"
@@ -31,7 +34,9 @@ def find_profile(
             for number, layer in enumerate(layers):
                 owner = owners.get(layer, layer)
                 layer.impl.capture = functools.partial(_record, recorder, number, owner)
-            with set_forward_context(None, config, ids.numel(), slot_mapping={}, skip_compiled=True):
+            with set_forward_context(
+                None, config, ids.numel(), slot_mapping={}, skip_compiled=True
+            ):
                 model(
                     input_ids=ids.flatten().to(device, torch.int32),
                     positions=positions.flatten().to(device),

@@ -38,13 +38,20 @@ def unsupported(feature: str, remedy: str = _ANOTHER_DTYPE) -> ValueError:
 
 def _conflicts(config: VllmConfig) -> Iterator[tuple[object, str]]:
     """Settings that are true if given, and the flags that give them."""
-    cache, parallel, attention = config.cache_config, config.parallel_config, config.attention_config
+    cache, parallel, attention = (
+        config.cache_config,
+        config.parallel_config,
+        config.attention_config,
+    )
     yield attention.backend or attention.backend_per_kind, "--attention-backend"
     yield cache.kv_cache_dtype_skip_layers, "--kv-cache-dtype-skip-layers"
     yield cache.kv_offloading_size, "--kv-offloading-size"
     yield config.kv_transfer_config, "--kv-transfer-config"
     yield config.lora_config, "--enable-lora"
-    yield config.scheduler_config.disable_hybrid_kv_cache_manager, "--disable-hybrid-kv-cache-manager"
+    yield (
+        config.scheduler_config.disable_hybrid_kv_cache_manager,
+        "--disable-hybrid-kv-cache-manager",
+    )
     yield config.speculative_config, "--speculative-config"
     yield parallel.tensor_parallel_size > 1, "--tensor-parallel-size"
     yield parallel.pipeline_parallel_size > 1, "--pipeline-parallel-size"
@@ -83,7 +90,10 @@ def select_backend(selector: Any) -> str:
     from tq_vllm.backend import TurboQuantBackend
 
     if selector.block_size not in (None, PAGE_TOKENS):
-        raise unsupported(f"--block-size {selector.block_size}", f"Its pages hold {PAGE_TOKENS} tokens; remove that flag")
+        raise unsupported(
+            f"--block-size {selector.block_size}",
+            f"Its pages hold {PAGE_TOKENS} tokens; remove that flag",
+        )
     if reasons := TurboQuantBackend.validate_configuration(
         device_capability=None, **selector._asdict()
     ):

@@ -50,5 +50,7 @@ def add_companions(config: VllmConfig, layers: list[Any], preset: Preset) -> Non
             spec, window=preset.window, steps_in_flight=config.max_concurrent_batches
         )
         sinks = SinkManager.layer_config(spec, blocks=max(1, cdiv(preset.sinks, block_size)))
-        context[layer.layer_name + RECENT_SUFFIX] = _Companion(RecentBackend, recent, torch.empty(0))
+        context[layer.layer_name + RECENT_SUFFIX] = _Companion(
+            RecentBackend, recent, torch.empty(0)
+        )
         context[layer.layer_name + SINKS_SUFFIX] = _Companion(SinksBackend, sinks, torch.empty(0))

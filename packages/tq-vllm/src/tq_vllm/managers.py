@@ -15,7 +15,7 @@ Hit = tuple[tuple[list[KVCacheBlock], ...], int]
 
 
 class RecentManager(SingleTypeKVCacheManager):
-    """Backs only the tokens that the next step will read exactly; other columns hold the null block.
+    """Backs only what the next step will read exactly. Other columns hold the null block.
 
     vLLM's sliding-window manager would back a whole prefill chunk, and keep copies for the prefix
     cache. This one keeps none. A prefix hit instead stops a window short of the prompt's end, so
@@ -98,7 +98,9 @@ class RecentManager(SingleTypeKVCacheManager):
         blocks.extend(added)
         return added
 
-    def remove_skipped_blocks(self, request_id: str, processed_computed_tokens: int, *_: Any) -> None:
+    def remove_skipped_blocks(
+        self, request_id: str, processed_computed_tokens: int, *_: Any
+    ) -> None:
         backed = self._backed.get(request_id)
         while backed and backed[0] < (processed_computed_tokens - self._reach) // self.block_size:
             blocks, column = self.req_to_blocks[request_id], backed.popleft()
@@ -158,9 +160,13 @@ class SinkManager(SingleTypeKVCacheManager):
     def get_num_blocks_to_allocate(
         self, request_id: str, num_tokens: int, *args: Any, **kwargs: Any
     ) -> int:
-        return super().get_num_blocks_to_allocate(request_id, self._capped(num_tokens), *args, **kwargs)
+        return super().get_num_blocks_to_allocate(
+            request_id, self._capped(num_tokens), *args, **kwargs
+        )
 
-    def allocate_new_blocks(self, request_id: str, num_tokens: int, *args: Any) -> list[KVCacheBlock]:
+    def allocate_new_blocks(
+        self, request_id: str, num_tokens: int, *args: Any
+    ) -> list[KVCacheBlock]:
         return super().allocate_new_blocks(request_id, self._capped(num_tokens), *args)
 
     def cache_blocks(self, request: Any, num_tokens: int, **kwargs: Any) -> None:

@@ -41,7 +41,9 @@ class Metadata:
                         common.query_start_loc[low : high + 1],
                         common.seq_lens[low:high],
                         recent.exact_starts[low:high],
-                        *(group.common.block_table_tensor[low:high] for group in (self, recent, sinks)),
+                        common.block_table_tensor[low:high],
+                        recent.common.block_table_tensor[low:high],
+                        sinks.common.block_table_tensor[low:high],
                         max(1, *counts[low:high]),
                     ),
                 )
@@ -67,10 +69,16 @@ class RecentBuilder(Builder):
     """Also finds where each request's exact window starts: after the last null block in it."""
 
     def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: torch.device
+        self,
+        kv_cache_spec: Any,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        window = min(read_options(vllm_config).preset.window, vllm_config.model_config.max_model_len)
+        window = min(
+            read_options(vllm_config).preset.window, vllm_config.model_config.max_model_len
+        )
         self._reach, self._block_size = window - 1, kv_cache_spec.block_size
         self._columns = torch.arange(self._reach // self._block_size + 2, device=device)
         # CUDA graphs replay with the address they were captured with.
@@ -83,7 +91,9 @@ class RecentBuilder(Builder):
     ) -> Metadata:
         common, size = common_attn_metadata, self._block_size
         table, requests = common.block_table_tensor[: common.num_reqs], common.num_reqs
-        start = (common.seq_lens[:requests] - common.query_start_loc[: requests + 1].diff())[:, None]
+        start = (common.seq_lens[:requests] - common.query_start_loc[: requests + 1].diff())[
+            :, None
+        ]
         first = (start - self._reach).clamp_min(0)
         columns = first // size + self._columns
         null = table.gather(1, columns.clamp_max(table.shape[1] - 1)) == 0

@@ -23,7 +23,9 @@ class GpuWorker(Worker):
         tq_kernels.check_device(self.device)
         super().load_model(**kwargs)
         with set_current_vllm_config(self.vllm_config):
-            self.model_runner.model_memory_usage += _prepare(self.vllm_config, self.get_model(), self.device)
+            self.model_runner.model_memory_usage += _prepare(
+                self.vllm_config, self.get_model(), self.device
+            )
 
 
 def _prepare(config: VllmConfig, model: torch.nn.Module, device: torch.device) -> int:

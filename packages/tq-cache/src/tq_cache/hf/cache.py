@@ -106,7 +106,7 @@ class TurboQuantCache(Cache, RoutedCache):
         shared = [self.profile, self._codecs, *itertools.chain(*self._codecs.values())]
         memo.update({id(x): x for x in shared})
         clone = copy.copy(self)
-        vars(clone).update(copy.deepcopy(vars(self), memo))
+        clone.__dict__ = copy.deepcopy(self.__dict__, memo)
         return clone
 
 

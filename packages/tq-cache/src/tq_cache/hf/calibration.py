@@ -115,7 +115,9 @@ def _calibrate(model: PreTrainedModel, identity: Identity, tokenizer: Any) -> Pr
 
     def run(ids: torch.Tensor, positions: torch.Tensor, recorder: Recorder) -> None:
         def attend(module: Any, *arguments: Any) -> torch.Tensor:
-            return recorder.attend(module.layer_idx, module, *arguments).transpose(1, 2).contiguous()
+            return (
+                recorder.attend(module.layer_idx, module, *arguments).transpose(1, 2).contiguous()
+            )
 
         ids, positions = ids.to(model.device), positions.to(model.device)
         training = [module for module in decoder.modules() if module.training]

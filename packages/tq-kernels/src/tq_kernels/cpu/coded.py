@@ -101,7 +101,9 @@ def _score(block: Block, rows: int, page: Pointer, place: Placement, segment: in
     save(block.spare, panels.scales(page, place))
     for row in range(rows):
         slot, scores = _query_slot(block, row, segment), block.scores + row * PAGE_TOKENS
-        products = panels.key_products(panel, pointer(slot + _QUERY_HEADER, uint8), groups, block.cursor)
+        products = panels.key_products(
+            panel, pointer(slot + _QUERY_HEADER, uint8), groups, block.cursor
+        )
         term = (products - slot[1]) * slot[0] * load(block.spare, PAGE_TOKENS)
         save(scores, term + load(scores, PAGE_TOKENS) if segment else term)
 
@@ -116,7 +118,9 @@ def _accumulate(
     save(block.spare, keep_lanes(panels.scales(page, place), first, end, 0))
     codes = pointer(block.spare + PAGE_TOKENS, uint8)
     for row in range(rows):
-        weights = load(block.scores + row * PAGE_TOKENS, PAGE_TOKENS) * load(block.spare, PAGE_TOKENS)
+        weights = load(block.scores + row * PAGE_TOKENS, PAGE_TOKENS) * load(
+            block.spare, PAGE_TOKENS
+        )
         early, late = halves(weights)
         step = max_lane(early + late) * float32(1 / 255) + float32(_TINY)
         save(codes, convert(convert(weights * (float32(1) / step) + 0.5, int32), uint8))

@@ -1,16 +1,17 @@
 """The fused store: centre, map, round with feedback, pack, and copy the exact tokens."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import float32, prange, uint8, uint16
-from numpy.typing import NDArray
+from numba import float32, uint8, uint16
 
 from tq_kernels.cpu import memory
 from tq_kernels.cpu.linear import add_product, add_scaled, dot, fill_zeros
 from tq_kernels.cpu.memory import BFLOAT16, Pool, Rows, Side, Step
-from tq_kernels.cpu.simd import Pointer, jit, kernel, load, pointer, save
+from tq_kernels.cpu.simd import Pointer, jit, load, pointer, save
+from tq_kernels.cpu.threads import Kernel, job_at, job_type, take_seat, take_ticket
 from tq_kernels.layout import PAGE_TOKENS, Placement
 from tq_kernels.paged import Batch, LayerCache
 from tq_kernels.tables import (
@@ -27,68 +28,77 @@ from tq_kernels.tables import (
 _SCRATCH_VECTORS = 4
 
 
+class _Scratch(NamedTuple):
+    address: int
+    stride: int
+
+
+class _Job(NamedTuple):
+    scratch: _Scratch
+    key: Rows
+    value: Rows
+    step: Step
+    keys: Side
+    values: Side
+    pages: Pool
+    recent: Pool
+    sinks: Pool
+
+
+_JOB = job_type(_Job)
+
+
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
-    workers = min(torch.get_num_threads(), len(key) * cache.num_kv_heads)
-    longest = max(cache.keys.dim, cache.keys.width, cache.values.dim, cache.values.width)
-    scratch = np.empty((workers, _SCRATCH_VECTORS * longest + 16), np.float32)
-    _store(memory.rows(key), memory.rows(value), *memory.describe(cache, batch), scratch)
+    threads, described = torch.get_num_threads(), memory.describe(cache, batch)
+    longest = max(max(side.dim, side.width) for side in described[1:3])
+    scratch = memory.empty(threads, _SCRATCH_VECTORS * longest)
+    job = _Job(
+        _Scratch(scratch.data_ptr(), scratch.shape[1]),
+        memory.rows(key),
+        memory.rows(value),
+        *described,
+    )
+    _store(job, threads)
 
 
-@kernel
-def _store(
-    key: Rows,
-    value: Rows,
-    step: Step,
-    keys: Side,
-    values: Side,
-    pages: Pool,
-    recent: Pool,
-    sinks: Pool,
-    scratch: NDArray[np.float32],
-) -> None:
-    workers, base, stride = len(scratch), np.int64(scratch.ctypes.data), scratch.strides[0]
-    for worker in prange(workers):
-        share = (np.int64(worker), workers, base + np.int64(worker) * stride)
-        _store_share(key, value, step, keys, values, pages, recent, sinks, share)
+def _store_tasks(address: Pointer) -> None:
+    """A task is one head's tokens in one page, because neighbours' values share cache lines."""
+    job = job_at(address, _JOB)
+    scratch = pointer(job.scratch.address, float32) + take_seat(job) * job.scratch.stride
+    ticket, task = take_ticket(job), 0
+    for head in range(job.step.num_kv_heads):
+        for seq in range(job.step.num_seqs):
+            row, start, count = memory.new_tokens(job.step, seq)
+            position, end = start, start + count
+            while position < end:
+                stop = min(end, (position // PAGE_TOKENS + 1) * PAGE_TOKENS)
+                if task == ticket:
+                    for own in range(position, stop):
+                        _store_token(job, seq, head, row + own - start, own, end, scratch)
+                    ticket = take_ticket(job)
+                position, task = stop, task + 1
+
+
+_store = Kernel(_store_tasks, _Job)
 
 
 @jit
-def _store_share(
-    key: Rows,
-    value: Rows,
-    step: Step,
-    keys: Side,
-    values: Side,
-    pages: Pool,
-    recent: Pool,
-    sinks: Pool,
-    share: tuple[int, int, int],
+def _store_token(
+    job: _Job, seq: int, head: int, row: int, position: int, end: int, scratch: Pointer
 ) -> None:
-    """Workers take turns by page, because neighbouring tokens' values share cache lines."""
-    worker, workers, scratch = share
-    key_bytes, value_bytes = keys.dim * step.itemsize, values.dim * step.itemsize
-    turn = 0
-    for head in range(step.num_kv_heads):
-        for seq in range(step.num_seqs):
-            row, start, count = memory.new_tokens(step, seq)
-            for position in range(start, start + count):
-                slot = position % PAGE_TOKENS
-                turn += position == start or slot == 0
-                if turn % workers != worker:
-                    continue
-                k = memory.row_at(key, row + position - start, head)
-                v = memory.row_at(value, row + position - start, head)
-                page = memory.block_at(pages, seq, head, position // PAGE_TOKENS)
-                _encode(k, step.dtype, keys, head, page, slot, pointer(scratch, float32))
-                _encode(v, step.dtype, values, head, page, slot, pointer(scratch, float32))
-                for pool, kept in (
-                    (recent, position >= start + count - recent.columns * recent.block_tokens),
-                    (sinks, position < step.num_sinks),
-                ):
-                    if kept:
-                        target = memory.token_at(pool, seq, head, position)
-                        _copy(target, k, key_bytes)
-                        _copy(target + key_bytes, v, value_bytes)
+    k, v = memory.row_at(job.key, row, head), memory.row_at(job.value, row, head)
+    page = memory.block_at(job.pages, seq, head, position // PAGE_TOKENS)
+    _encode(k, job.step.dtype, job.keys, head, page, position % PAGE_TOKENS, scratch)
+    _encode(v, job.step.dtype, job.values, head, page, position % PAGE_TOKENS, scratch)
+    key_bytes = job.keys.dim * job.step.itemsize
+    for pool, kept in (
+        (job.recent, end - position <= job.recent.columns * job.recent.block_tokens),
+        (job.sinks, position < job.step.num_sinks),
+    ):
+        if kept:
+            target = memory.token_at(pool, seq, head, position)
+            _copy(target, k, key_bytes)
+            _copy(target + key_bytes, v, job.values.dim * job.step.itemsize)
 
 
 @jit
@@ -122,7 +132,12 @@ def _encode(
 
 @jit
 def _round(
-    pending: Pointer, probe: Pointer, feedback: Pointer, stride: int, place: Placement, codes: Pointer
+    pending: Pointer,
+    probe: Pointer,
+    feedback: Pointer,
+    stride: int,
+    place: Placement,
+    codes: Pointer,
 ) -> float:
     """Fill `codes` and return the scale. `pending` starts as the target and is used up."""
     width, bits = place.width, place.bits

@@ -1,4 +1,4 @@
-"""The two operations that portable IR cannot express well: a byte look-up and a byte dot product."""
+"""Two operations that portable IR cannot express well: a byte look-up and a byte dot product."""
 
 from collections.abc import Callable
 from typing import Any
@@ -71,7 +71,13 @@ def emit_dot8(
     def vnni(total: ir.Value, *operands: ir.Value) -> ir.Value:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}"
         words = [builder.bitcast(operand, total.type) for operand in operands]
-        return call(builder, name, total.type, call(builder, name, total.type, total, *words[:2]), *words[2:])
+        return call(
+            builder,
+            name,
+            total.type,
+            call(builder, name, total.type, total, *words[:2]),
+            *words[2:],
+        )
 
     def multiply_add(total: ir.Value, *operands: ir.Value) -> ir.Value:
         shorts = ir.VectorType(I16, 2 * total.type.count)
@@ -108,7 +114,9 @@ def lookup(_: Any, table: Any, indices: Any) -> Lowering:
 
 
 @intrinsic
-def dot8(_: Any, total: Any, unsigned0: Any, signed0: Any, unsigned1: Any, signed1: Any) -> Lowering:
+def dot8(
+    _: Any, total: Any, unsigned0: Any, signed0: Any, unsigned1: Any, signed1: Any
+) -> Lowering:
     """Add to each int32 lane the eight products of the bytes that lie in it.
 
     The four products in each 16-bit half of a lane must sum within int16, whatever their signs.

@@ -1,4 +1,4 @@
-"""Tensors as the flat tuples of addresses and byte strides that the compiled code takes."""
+"""Tensors as the addresses and byte strides that make up a kernel's job."""
 
 import functools
 from typing import NamedTuple
@@ -61,6 +61,10 @@ class Step(NamedTuple):
     num_sinks: int
     dtype: int
     itemsize: int
+
+
+def empty(count: int, floats: int) -> torch.Tensor:
+    return torch.empty((count, floats), dtype=torch.float32, device="cpu")
 
 
 def rows(tensor: torch.Tensor) -> Rows:

@@ -89,7 +89,14 @@ def _emit(
 
 @inlined
 def _expand_as(
-    bits: int, bias: int, source: Pointer, shape: Pair, strides: Pair, panel: Pointer, steps: Pair, cursor: Pointer
+    bits: int,
+    bias: int,
+    source: Pointer,
+    shape: Pair,
+    strides: Pair,
+    panel: Pointer,
+    steps: Pair,
+    cursor: Pointer,
 ) -> None:
     rows, words = shape
     row_stride, plane_stride = strides
@@ -98,7 +105,10 @@ def _expand_as(
     # Backwards, so that a ragged last vector is overwritten by the part that it runs into.
     for row in range((rows - 1) // 16 * 16, -1, -16):
         for word in range(0, words, 4):
-            start, target = source + (row * row_stride + 4 * word), panel + (4 * row + word * word_step)
+            start, target = (
+                source + (row * row_stride + 4 * word),
+                panel + (4 * row + word * word_step),
+            )
             fetch_ahead(cursor)
             a = b = c = _transposed(start, row_stride)
             if PLANES[bits] == 3:
@@ -115,7 +125,14 @@ def _expand_as(
 
 @jit
 def _expand(
-    bits: int, bias: int, source: Pointer, shape: Pair, strides: Pair, panel: Pointer, steps: Pair, cursor: Pointer
+    bits: int,
+    bias: int,
+    source: Pointer,
+    shape: Pair,
+    strides: Pair,
+    panel: Pointer,
+    steps: Pair,
+    cursor: Pointer,
 ) -> None:
     """Each branch inlines a copy in which the bit fields are constants."""
     if bits == 4:
@@ -141,7 +158,9 @@ def expand_keys(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer
     words = (columns + 3) // 4
     shape, strides = (PAGE_TOKENS, words), (place.token_stride, columns)
     steps = (_GROUP_BYTES, words * _GROUP_BYTES)
-    _expand(place.bits, np.int64(LEVEL_BIAS), page + place.offset, shape, strides, panel, steps, cursor)
+    _expand(
+        place.bits, np.int64(LEVEL_BIAS), page + place.offset, shape, strides, panel, steps, cursor
+    )
 
 
 @jit

@@ -11,7 +11,7 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 Pointer = Any
 Vector = Any
@@ -19,11 +19,9 @@ Lowering = tuple[Any, Callable[..., Any]] | None
 
 I32 = ir.IntType(32)
 
-jit = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-inlined = numba.njit(
-    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
-)
-kernel = numba.njit(error_model="numpy", nogil=True, parallel=True, cache=True)
+_INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+jit = numba.njit(**_INTERNAL)
+inlined = numba.njit(**_INTERNAL, forceinline=True)
 
 
 class PointerType(types.CPointer):
@@ -60,7 +58,9 @@ def _broadcast(context: Any, builder: Any, value: Any, source: Any, vector: Vect
     if isinstance(source, VectorType):
         return value
     empty = ir.Constant(context.get_value_type(vector), None)
-    first = builder.insert_element(empty, context.cast(builder, value, source, vector.dtype), I32(0))
+    first = builder.insert_element(
+        empty, context.cast(builder, value, source, vector.dtype), I32(0)
+    )
     return shuffle(builder, first, first, [0] * vector.lanes)
 
 
@@ -75,14 +75,14 @@ def pointer(_: Any, address: Any, dtype: Any) -> Lowering:
     return PointerType(dtype.dtype)(address, dtype), lower
 
 
-@intrinsic
-def _advance(_: Any, start: Any, count: Any) -> Lowering:
-    return start(start, types.intp), lambda c, builder, s, args: builder.gep(args[0], args[1:])
+@type_callable(operator.add)
+def _type_advance(_: Any) -> Any:
+    return lambda a, b: a if isinstance(a, PointerType) and isinstance(b, types.Integer) else None
 
 
-@overload(operator.add, strict=False)
-def _pointer_add(a: Any, b: Any) -> Any:
-    return (lambda a, b: _advance(a, b)) if isinstance(a, PointerType) else None
+@lower_builtin(operator.add, PointerType, types.Integer)
+def _advance(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return builder.gep(args[0], [context.cast(builder, args[1], signature.args[1], types.intp)])
 
 
 @intrinsic(prefer_literal=True)
@@ -159,30 +159,17 @@ def swap_float16(_: Any, vector: Any) -> Lowering:
     return result(vector), lower
 
 
-def _lanewise(emit: Callable[..., ir.Value]) -> Any:
-    """An intrinsic on a vector and a second vector or scalar."""
-
-    @intrinsic
-    def function(_: Any, a: Any, b: Any) -> Lowering:
-        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return emit(builder, args[0], _broadcast(context, builder, args[1], b, a))
-
-        return a(a, b), lower
-
-    return function
-
-
 def _define(symbol: Callable[..., Any], on_integers: str, on_floats: str = "") -> None:
-    def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-        if isinstance(a.type.element, ir.IntType):
+    """An operator on a vector and a second vector or a scalar."""
+    type_callable(symbol)(lambda _: lambda a, b: a if isinstance(a, VectorType) else None)
+
+    @lower_builtin(symbol, VectorType, types.Any)
+    def _(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, other = signature.args
+        a, b = args[0], _broadcast(context, builder, args[1], other, vector)
+        if isinstance(vector.dtype, types.Integer):
             return getattr(builder, on_integers)(a, b)
         return getattr(builder, on_floats)(a, b, flags=("contract",))
-
-    function = _lanewise(emit)
-
-    @overload(symbol, strict=False, jit_options={"forceinline": True})
-    def _(a: Any, b: Any) -> Any:
-        return (lambda a, b: function(a, b)) if isinstance(a, VectorType) else None
 
 
 _define(operator.add, "add", "fadd")
@@ -198,8 +185,14 @@ def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", b, a), b, a)
 
 
-maximum = _lanewise(_larger)
-"""Of floats. NaN in the first argument is kept."""
+@intrinsic
+def maximum(_: Any, vector: Any, floor: Any) -> Lowering:
+    """Of floats and a scalar. NaN lanes stay NaN."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _larger(builder, args[0], _broadcast(context, builder, args[1], floor, vector))
+
+    return vector(vector, floor), lower
 
 
 def _reduction(combine: Callable[..., ir.Value]) -> Any:
@@ -240,7 +233,9 @@ def keep_lanes(_: Any, vector: Any, low: Any, high: Any, fill: Any) -> Lowering:
 @intrinsic
 def concat(_: Any, a: Any, b: Any) -> Lowering:
     result = VectorType(a.dtype, 2 * a.lanes)
-    return result(a, a), lambda c, builder, s, args: shuffle(builder, *args, range(result.lanes))
+    return result(a, a), lambda c, builder, s, args: shuffle(
+        builder, args[0], args[1], range(result.lanes)
+    )
 
 
 @intrinsic
@@ -248,7 +243,9 @@ def halves(_: Any, vector: Any) -> Lowering:
     half = VectorType(vector.dtype, vector.lanes // 2)
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        parts = [shuffle(builder, *args * 2, range(i, i + half.lanes)) for i in (0, half.lanes)]
+        parts = [
+            shuffle(builder, args[0], args[0], range(i, i + half.lanes)) for i in (0, half.lanes)
+        ]
         return context.make_tuple(builder, signature.return_type, parts)
 
     return types.UniTuple(half, 2)(vector), lower
@@ -261,7 +258,9 @@ def interleave(_: Any, a: Any, b: Any) -> Lowering:
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         low = [i // span * span + i % span // 2 + i % 2 * a.lanes for i in range(a.lanes)]
-        parts = [shuffle(builder, *args, [i + skip for i in low]) for skip in (0, span // 2)]
+        parts = [
+            shuffle(builder, args[0], args[1], [i + skip for i in low]) for skip in (0, span // 2)
+        ]
         return context.make_tuple(builder, signature.return_type, parts)
 
     return types.UniTuple(a, 2)(a, a), lower

@@ -13,6 +13,7 @@ from tq_kernels.gpu.memory import (
     NO_SCORE,
     PAGE_TOKENS,
     RUN,
+    Maps,
     Pages,
     Rows,
     Sequences,
@@ -26,8 +27,9 @@ from tq_kernels.gpu.memory import (
 @triton.jit(do_not_specialize=["num_rows"])
 def map_queries(
     query: Rows,
-    synthesis: tl.tensor,
+    keys: Maps,
     mapped: tl.tensor,
+    offsets: tl.tensor,
     scale: tl.tensor,
     num_rows: tl.tensor,
     KEYS: tl.constexpr,
@@ -35,24 +37,33 @@ def map_queries(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Fill `mapped [tokens, heads, width]`. Grid: blocks of rows; KV heads; runs of columns."""
+    """Fill `mapped [tokens, heads, width]`, and `offsets` with what the keys' mean adds to a score.
+
+    Grid: blocks of rows; KV heads; runs of columns.
+    """
     row, kv_head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     token, head, live = row // GROUP, kv_head * GROUP + row % GROUP, row < num_rows
     queries = row_at(query, token, head)[:, None] + tl.arange(0, RUN)[None, :]
-    directions = synthesis + (kv_head * KEYS.width + columns) * KEYS.dim + tl.arange(0, RUN)[:, None]
+    directions = (
+        keys.synthesis + (kv_head * KEYS.width + columns) * KEYS.dim + tl.arange(0, RUN)[:, None]
+    )
     result = tl.zeros((ROWS, COLUMNS), tl.float32)
+    offset = tl.zeros((ROWS, RUN), tl.float32)
     for first in range(0, KEYS.dim, RUN):
         run = tl.load(queries + first, live[:, None], 0).to(tl.float32)
         result = tl.dot(run, tl.load(directions + first, columns < KEYS.width, 0), result, "tf32x3")
+        offset += run * tl.load(keys.mean + kv_head * KEYS.dim + first + tl.arange(0, RUN)[None, :])
     index = token.to(tl.int64) * (tl.num_programs(1) * GROUP) + head
     target = mapped + index[:, None] * KEYS.width + columns
     tl.store(target, (result * scale).to(tl.bfloat16), live[:, None] & (columns < KEYS.width))
+    tl.store(offsets + index, tl.sum(offset, 1) * scale, live & (tl.program_id(2) == 0))
 
 
 @triton.jit(do_not_specialize=["page_table_stride", "splits"])
 def attend_pages(
     mapped: tl.tensor,
+    offsets: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
     pages: Pages,
@@ -78,8 +89,11 @@ def attend_pages(
         return
     row = first_row + tl.arange(0, ROWS)
     live = row < count * GROUP
-    index = ((token + row // GROUP).to(tl.int64) * tl.num_programs(1) + kv_head) * GROUP + row % GROUP
+    index = (
+        (token + row // GROUP).to(tl.int64) * tl.num_programs(1) + kv_head
+    ) * GROUP + row % GROUP
 
+    offset = tl.load(offsets + index, live, 0)
     queries, sums = (), ()
     for s in tl.static_range(len(KEYS.placements)):
         queries += (_load_parts(mapped + index * KEYS.width, live, KEYS.placements[s]),)
@@ -88,6 +102,7 @@ def attend_pages(
     peak, total = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
 
     end = tl.load(sequences.exact_starts + seq)
+    length = (end - sequences.num_sinks).to(tl.uint32)
     TILES: tl.constexpr = PAGE_TOKENS // TILE
     last_tile = tl.minimum((split + 1) * share * TILES, tl.cdiv(end, TILE))
     table = pages.table + seq.to(tl.int64) * page_table_stride
@@ -97,7 +112,8 @@ def attend_pages(
         block = tl.load(table + tl.cast(tile, tl.uint32) // TILES)
         page = head_pages + block.to(tl.int64) * pages.block_stride
         slots = ((TILES - 1) & tile) * TILE + lanes
-        seen = (lanes >= sequences.num_sinks - tile * TILE) & (lanes < end - tile * TILE)
+        # Unsigned, so that one comparison tests both ends.
+        seen = (tile * TILE - sequences.num_sinks + lanes).to(tl.uint32) < length
 
         scores = _scores(page, slots, queries[0], KEYS.placements[0], PTX)
         for s in tl.static_range(1, len(KEYS.placements)):
@@ -112,9 +128,11 @@ def attend_pages(
         sums = added
 
     index, total = index * splits + split, tl.where(total == 0, 1, total)
-    tl.store(log_totals + index, peak + tl.log2(total), live)
+    tl.store(log_totals + index, peak + tl.log2(total) + offset, live)
     for s in tl.static_range(len(VALUES.placements)):
-        _store_parts(partials + index * VALUES.width, live, sums[s], 1 / total, VALUES.placements[s])
+        _store_parts(
+            partials + index * VALUES.width, live, sums[s], 1 / total, VALUES.placements[s]
+        )
 
 
 @triton.jit

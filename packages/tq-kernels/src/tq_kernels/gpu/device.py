@@ -16,6 +16,7 @@ _COLUMNS = 1024
 
 
 class Gpu(NamedTuple):
+    arch: int
     multiprocessors: int
     use_ptx: bool
 
@@ -66,4 +67,4 @@ def inspect_device(device: torch.device) -> Gpu:
             RuntimeWarning,
             stacklevel=2,
         )
-    return Gpu(properties.multi_processor_count, use_ptx)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count, use_ptx)

@@ -98,7 +98,9 @@ def _encode(
     SIDE: tl.constexpr,
 ) -> None:
     for segment in tl.static_range(len(SIDE.placements)):
-        _encode_segment(source, live, maps, head, page, slot, nearest, SIDE, SIDE.placements[segment])
+        _encode_segment(
+            source, live, maps, head, page, slot, nearest, SIDE, SIDE.placements[segment]
+        )
 
 
 @triton.jit
@@ -134,7 +136,9 @@ def _encode_segment(
     # Within a run coordinates are rounded one by one; a product carries the errors to the rest.
     for first in tl.range(0, PLACE.width, RUN, num_stages=1):
         own = feedback + first * SIDE.width + first
-        codes, rounded, errors = _round(_run_at(pending, first), own, nearest, SIDE.width, PLACE.bits)
+        codes, rounded, errors = _round(
+            _run_at(pending, first), own, nearest, SIDE.width, PLACE.bits
+        )
         achieved += tl.sum(rounded * _run_at(probe, first), 1)
         onward = tl.load(feedback + (first + run)[:, None] * SIDE.width + columns, real, 0)
         pending = tl.dot(-errors, onward, pending, "tf32x3")
@@ -155,7 +159,11 @@ def _run_at(x: tl.tensor, first: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _round(
-    run: tl.tensor, feedback: tl.tensor, nearest: tl.tensor, STRIDE: tl.constexpr, BITS: tl.constexpr
+    run: tl.tensor,
+    feedback: tl.tensor,
+    nearest: tl.tensor,
+    STRIDE: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """The run is taken apart into columns, so that no step of the recurrence crosses threads."""
     columns = _unstack(run)
@@ -200,7 +208,9 @@ def _pack(
         for column in tl.static_range(RUN // PARTS):
             byte = tl.zeros_like(codes[0])
             for pair in tl.static_range(PARTS // 2):
-                nibbles = codes[column * PARTS + 2 * pair] | codes[column * PARTS + 2 * pair + 1] << 4
+                nibbles = (
+                    codes[column * PARTS + 2 * pair] | codes[column * PARTS + 2 * pair + 1] << 4
+                )
                 kept = nibbles & field_of(PLACE.bits, pair, plane, 2)
                 byte |= kept << field_of(PLACE.bits, pair, plane, 1)
             index = plane * (PLACE.width // PARTS) + first // PARTS + column

@@ -1,4 +1,4 @@
-"""The last launch: merge the splits, map them back, and go on over the exact tokens."""
+"""The last launch: merge the splits, go on over the exact tokens, and map the result back."""
 
 import triton
 import triton.language as tl
@@ -25,7 +25,6 @@ def finish_attention(
     key: Rows,
     value: Rows,
     out: Rows,
-    keys: Maps,
     values: Maps,
     recent: Exact,
     sinks: Exact,
@@ -49,36 +48,40 @@ def finish_attention(
     row = first_row + tl.arange(0, ROWS)
     offset, head, live = row // GROUP, kv_head * GROUP + row % GROUP, row < count * GROUP
 
-    index = ((token + offset).to(tl.int64) * (tl.num_programs(1) * GROUP) + head) * splits
+    # One 64-bit base and small offsets from it take half the registers of 64-bit offsets.
+    heads = tl.num_programs(1) * GROUP
+    base = (token + first_row // GROUP).to(tl.int64) * heads * splits
+    partials, log_totals = partials + base * VALUES.width, log_totals + base
+    index = ((offset - first_row // GROUP) * heads + head) * splits
     active = split_pages(sequences, seq, splits)[1]
-    coded, peak, total = _merge(partials, log_totals, index, live, active, VALUES.width, SPLITS)
-    output = _unmap(coded, partials + index * VALUES.width, live, values, kv_head, VALUES)
-    output += total[:, None] * _mean(values, kv_head, VALUES.dim)
-    queries = load_vectors(row_at(query, token + offset, head), live, KEYS.dim)
-    peak += scale * tl.sum(queries.to(tl.float32) * _mean(keys, kv_head, KEYS.dim), 1)
-    state = (output, peak, total)
+    coded_peak, coded_total = _merge(
+        partials, log_totals, index, live, active, VALUES.width, SPLITS
+    )
 
+    queries = load_vectors(row_at(query, token + offset, head), live, KEYS.dim)
+    state = (tl.zeros((ROWS, padded(VALUES.dim)), tl.float32), coded_peak, coded_total)
     exact_start = tl.load(sequences.exact_starts + seq)
     span = (0, tl.minimum(sequences.num_sinks, exact_start))
     state = _absorb_stored(state, queries, scale, sinks, seq, kv_head, span, KEYS, VALUES, 16)
     span = (exact_start, tl.load(sequences.seq_lens + seq) - count)
-    state = _absorb_stored(state, queries, scale, recent, seq, kv_head, span, KEYS, VALUES, min(32, TILE))
+    state = _absorb_stored(
+        state, queries, scale, recent, seq, kv_head, span, KEYS, VALUES, min(32, TILE)
+    )
     for first in range(0, tl.minimum((first_row + ROWS - 1) // GROUP + 1, count), TILE):
         item = first + tl.arange(0, TILE)
-        k = load_vectors(row_at(key, token + item, kv_head), item < count, KEYS.dim)
-        v = load_vectors(row_at(value, token + item, kv_head), item < count, VALUES.dim)
+        source = token + tl.minimum(item, count - 1)
+        k = load_vectors(row_at(key, source, kv_head), None, KEYS.dim)
+        v = load_vectors(row_at(value, source, kv_head), None, VALUES.dim)
         state = _absorb(state, queries, k, v, item[None, :] <= offset[:, None], scale)
 
+    output, peak, total = state
+    share = tl.exp2(coded_peak - peak)
+    output = _unmap(output, partials + index * VALUES.width, share, live, values, kv_head, VALUES)
     entries = tl.arange(0, padded(VALUES.dim))[None, :]
-    result = (state[0] / state[2][:, None]).to(queries.dtype)
+    mean = tl.load(values.mean + kv_head * VALUES.dim + entries, entries < VALUES.dim, 0)
+    result = (output + (share * coded_total)[:, None] * mean) * (1 / total)[:, None]
     target = row_at(out, token + offset, head)[:, None] + entries
-    tl.store(target, result, live[:, None] & (entries < VALUES.dim))
-
-
-@triton.jit
-def _mean(maps: Maps, kv_head: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    entries = tl.arange(0, padded(DIM))[None, :]
-    return tl.load(maps.mean + kv_head * DIM + entries, entries < DIM, 0)
+    tl.store(target, result.to(queries.dtype), live[:, None] & (entries < VALUES.dim))
 
 
 @triton.jit
@@ -91,7 +94,7 @@ def _merge(
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tuple:
-    """The softmax state that the `active` splits add up to, `SPLITS` of them at a time."""
+    """Sum the `active` splits into the first one's place, and return their peak and total."""
     columns = tl.arange(0, padded(WIDTH))[None, None, :]
     output = tl.zeros((live.shape[0], padded(WIDTH)), tl.float32)
     peak, total = tl.full(live.shape, NO_SCORE, tl.float32), tl.zeros(live.shape, tl.float32)
@@ -105,24 +108,30 @@ def _merge(
         shares, decay = tl.exp2(logs - new_peak[None, :]), tl.exp2(peak - new_peak)
         output = output * decay[:, None] + tl.sum(parts * shares[:, :, None], 0)
         peak, total = new_peak, total * decay + tl.sum(shares, 0)
-    return output, peak, total
+    # Going through memory is the cheap way to slice a tensor's columns, which `_unmap` needs.
+    entries = tl.arange(0, padded(WIDTH))[None, :]
+    tl.debug_barrier()
+    tl.store(partials + index[:, None] * WIDTH + entries, output, live[:, None] & (entries < WIDTH))
+    tl.debug_barrier()
+    return peak, total
 
 
 @triton.jit
 def _unmap(
-    coded: tl.tensor, scratch: tl.tensor, live: tl.tensor, maps: Maps, kv_head: tl.tensor, VALUES: tl.constexpr
+    output: tl.tensor,
+    coded: tl.tensor,
+    share: tl.tensor,
+    live: tl.tensor,
+    maps: Maps,
+    kv_head: tl.tensor,
+    VALUES: tl.constexpr,
 ) -> tl.tensor:
-    """`coded @ synthesis`. Going through memory is the cheap way to slice a tensor's columns."""
-    everything = tl.arange(0, padded(VALUES.width))[None, :]
-    tl.debug_barrier()
-    tl.store(scratch[:, None] + everything, coded, live[:, None] & (everything < VALUES.width))
-    tl.debug_barrier()
-    output = tl.zeros((coded.shape[0], padded(VALUES.dim)), tl.float32)
+    """`output + share * coded @ synthesis`, where `coded` points to each row's vector."""
     for first in range(0, VALUES.width, RUN):
         columns = first + tl.arange(0, RUN)
         starts = maps.synthesis + (kv_head * VALUES.width + columns) * VALUES.dim
-        directions = load_vectors(starts, columns < VALUES.width, VALUES.dim)
-        run = tl.load(scratch[:, None] + columns[None, :], live[:, None], 0)
+        directions = load_vectors(starts, None, VALUES.dim)
+        run = tl.load(coded[:, None] + columns[None, :], live[:, None], 0) * share[:, None]
         output = tl.dot(run, directions, output, "tf32")
     return output
 
@@ -144,7 +153,10 @@ def _absorb_stored(
         position = first + tl.arange(0, TILE)
         real = position < span[1]
         stored = token_at(pool, seq, kv_head, position, real)
-        k, v = load_vectors(stored, real, KEYS.dim), load_vectors(stored + KEYS.dim, real, VALUES.dim)
+        k, v = (
+            load_vectors(stored, real, KEYS.dim),
+            load_vectors(stored + KEYS.dim, real, VALUES.dim),
+        )
         state = _absorb(state, queries, k, v, real[None, :], scale)
     return state
 

@@ -66,10 +66,13 @@ def _maps(codec: Codec) -> Maps:
 
 def _describe(cache: LayerCache, batch: Batch) -> tuple[Pages, Exact, Exact, Sequences]:
     def exact(pool: torch.Tensor, table: torch.Tensor) -> Exact:
-        return Exact(pool, *pool.stride()[:3], pool.shape[2], table, table.stride(0), table.shape[1])
+        block, head, token, _ = pool.stride()
+        return Exact(
+            pool, block, head, token, pool.shape[2], table, table.stride(0), table.shape[1]
+        )
 
     return (
-        Pages(cache.pages, *cache.pages.stride()[:2], batch.page_table),
+        Pages(cache.pages, cache.pages.stride(0), cache.pages.stride(1), batch.page_table),
         exact(cache.recent, batch.recent_table),
         exact(cache.sinks, batch.sink_table),
         Sequences(batch.query_starts, batch.seq_lens, batch.exact_starts, cache.num_sinks),
@@ -108,7 +111,12 @@ def store_launches(
 def _page_options(cache: LayerCache, rows: int) -> dict[str, int]:
     layout, widest = cache.layout, max(cache.keys.width, cache.values.width)
     if rows > _DECODE_ROWS:
-        return {"ROWS": 64 if widest <= 256 else 32, "TILE": 64, "num_warps": 4 if widest <= 128 else 8, "num_stages": 3}
+        return {
+            "ROWS": 64 if widest <= 256 else 32,
+            "TILE": 64,
+            "num_warps": 4 if widest <= 128 else 8,
+            "num_stages": 3,
+        }
     narrow = max(segment.bits for segment in layout.keys + layout.values) < 4
     return {
         "ROWS": max(8, next_power_of_2(rows)),
@@ -118,11 +126,13 @@ def _page_options(cache: LayerCache, rows: int) -> dict[str, int]:
     }
 
 
-def _finish_options(cache: LayerCache, rows: int) -> dict[str, int]:
+def _finish_options(cache: LayerCache, rows: int, gpu: Gpu) -> dict[str, int]:
     row_bytes = next_power_of_2(max(cache.keys.dim, cache.values.dim)) * cache.recent.itemsize
     tile = max(16, min(64, 16384 // row_bytes))
     if rows > _DECODE_ROWS:
-        return {"ROWS": tile, "TILE": tile, "SPLITS": 1, "num_warps": 4, "num_stages": 2}
+        # Only Hopper multiplies straight from shared memory; the others need registers for a tile.
+        columns = tile if gpu.arch == 90 else min(tile, 32)
+        return {"ROWS": tile, "TILE": columns, "SPLITS": 1, "num_warps": 4, "num_stages": 2}
     rows = max(4, next_power_of_2(rows))
     splits = max(1, 8192 // (rows * next_power_of_2(cache.values.width)))
     return {"ROWS": rows, "TILE": tile, "SPLITS": splits, "num_warps": 4, "num_stages": 2}
@@ -141,12 +151,13 @@ def attend_launches(
     (tokens, heads, _), kv_heads = query.shape, cache.num_kv_heads
     group, scale = heads // kv_heads, scale * math.log2(math.e)
     rows = batch.max_query_len * group
-    paging, finishing = _page_options(cache, rows), _finish_options(cache, rows)
+    paging, finishing = _page_options(cache, rows), _finish_options(cache, rows, gpu)
     blocks = kv_heads * max(batch.size, tokens * group // paging["ROWS"])
     programs = gpu.multiprocessors * _WARPS_PER_MULTIPROCESSOR // paging["num_warps"]
     splits = max(1, min(programs // blocks, _MAX_SPLITS))
 
     mapped = query.new_empty((tokens, heads, cache.keys.width), dtype=torch.bfloat16)
+    offsets = query.new_empty((tokens, heads), dtype=torch.float32)
     partials = query.new_empty((tokens, heads, splits, cache.values.width), dtype=torch.float32)
     log_totals = query.new_empty((tokens, heads, splits), dtype=torch.float32)
     pages, recent, sinks, sequences = _describe(cache, batch)
@@ -156,13 +167,22 @@ def attend_launches(
         Launch(
             map_queries,
             (cdiv(tokens * group, map_rows), kv_heads, cdiv(cache.keys.width, _MAP_COLUMNS)),
-            (_rows(query), cache.keys.synthesis, mapped, scale, tokens * group),
+            (_rows(query), _maps(cache.keys), mapped, offsets, scale, tokens * group),
             {"KEYS": shape["KEYS"], "GROUP": group, "ROWS": map_rows, "COLUMNS": _MAP_COLUMNS},
         ),
         Launch(
             attend_pages,
             (cdiv(rows, paging["ROWS"]) * splits, kv_heads, batch.size),
-            (mapped, partials, log_totals, pages, sequences, batch.page_table.stride(0), splits),
+            (
+                mapped,
+                offsets,
+                partials,
+                log_totals,
+                pages,
+                sequences,
+                batch.page_table.stride(0),
+                splits,
+            ),
             {**shape, **paging, "PTX": gpu.use_ptx},
         ),
         Launch(
@@ -170,7 +190,7 @@ def attend_launches(
             (cdiv(rows, finishing["ROWS"]), kv_heads, batch.size),
             (
                 *(_rows(query), _rows(key), _rows(value), _rows(out)),
-                *(_maps(cache.keys), _maps(cache.values), recent, sinks, sequences),
+                *(_maps(cache.values), recent, sinks, sequences),
                 *(partials, log_totals, scale, splits),
             ),
             {**shape, **finishing},

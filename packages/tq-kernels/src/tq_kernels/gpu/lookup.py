@@ -1,7 +1,7 @@
 """Packed codes to bfloat16 levels, in registers.
 
 `prmt` picks four bytes out of eight by the four low nibbles of a selector, which makes it a table
-look-up. A nibble's top bit asks for the byte's sign instead, and that is zero for our 7-bit entries.
+look-up. A nibble's top bit asks for the byte's sign instead, and that is zero for 7-bit entries.
 So a 16-entry table takes two look-ups and an OR.
 """
 
@@ -100,7 +100,9 @@ def _constraints_of(bits: int) -> str:
 
 
 @triton.jit
-def levels(planes: tl.tuple, BITS: tl.constexpr, PART: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+def levels(
+    planes: tl.tuple, BITS: tl.constexpr, PART: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
     """One part's levels, from a uint8 tensor per plane."""
     if PTX:
         found = tl.inline_asm_elementwise(

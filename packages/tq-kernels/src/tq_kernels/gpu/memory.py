@@ -1,4 +1,4 @@
-"""The kernels' grouped arguments, and the address arithmetic that they share. Offsets are 64-bit."""
+"""The kernels' grouped arguments, and the address arithmetic they share. Offsets are 64-bit."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from tq_kernels import layout
 
 PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 RUN = tl.constexpr(layout.WIDTH_MULTIPLE)
-"""The maps are applied this many coordinates at a time, which bounds registers and shared memory."""
+"""The maps are applied this many coordinates at a time, to bound registers and shared memory."""
 NO_SCORE = tl.constexpr(-1e30)
 """The peak of a row that has seen nothing. Finite, so that differences are never NaN."""
 
@@ -89,14 +89,19 @@ def new_tokens(sequences: Sequences, seq: tl.tensor) -> tuple[tl.tensor, tl.tens
 
 
 @triton.jit
-def load_vectors(starts: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def load_vectors(starts: tl.tensor, live: tl.tensor | None, DIM: tl.constexpr) -> tl.tensor:
     """`[len(starts), padded(DIM)]`, zero in the padding and where not `live`."""
     entries = tl.arange(0, padded(DIM))[None, :]
-    return tl.load(starts[:, None] + entries, live[:, None] & (entries < DIM), 0)
+    mask = entries < DIM
+    if live is not None:
+        mask = mask & live[:, None]
+    return tl.load(starts[:, None] + entries, mask, 0)
 
 
 @triton.jit
-def split_pages(sequences: Sequences, seq: tl.tensor, splits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def split_pages(
+    sequences: Sequences, seq: tl.tensor, splits: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """How many pages each split of a sequence takes, and how many splits get any."""
     end = tl.load(sequences.exact_starts + seq)
     pages = tl.where(end > sequences.num_sinks, tl.cdiv(end, PAGE_TOKENS), 0)

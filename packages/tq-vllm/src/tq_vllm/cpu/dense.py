@@ -38,7 +38,9 @@ class DenseImpl(PlainAttentionImpl):
             keys, values = kv_cache[blocks, :, slots].split([key.shape[-1], value.shape[-1]], -1)
             q, k, v = (x.transpose(0, 1)[None].float() for x in (query[low:high], keys, values))
             visible = positions <= positions[new, None]
-            attended = scaled_dot_product_attention(q, k, v, visible, scale=self.scale, enable_gqa=True)
+            attended = scaled_dot_product_attention(
+                q, k, v, visible, scale=self.scale, enable_gqa=True
+            )
             output[low:high] = attended[0].transpose(0, 1)
         return output
 

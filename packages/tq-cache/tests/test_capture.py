@@ -1,0 +1,53 @@
+import pytest
+import torch
+from transformers import DynamicCache
+
+from tq_cache.capture import calibration_sample
+from tq_cache.hf import TurboQuantCache
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
+
+def late_error(model, ids, first_position=0, **options):
+    """The relative error in the logits of the last 16 tokens, fed after all the others."""
+    positions = first_position + torch.arange(ids.shape[1], device=ids.device)[None]
+    logits = []
+    for cache in TurboQuantCache(model, **options), DynamicCache():
+        for part in slice(None, -16), slice(-16, None):
+            output = model(ids[:, part], position_ids=positions[:, part], past_key_values=cache)
+        logits.append(output.logits)
+    return ((logits[0] - logits[1]).norm() / logits[1].norm()).item()
+
+
+def test_the_bundled_text_is_used_and_spread_over_all_positions():
+    ids, positions = calibration_sample(lambda text: list(text.encode()), 256, 100_000)
+    assert bytes(ids[0, 0, :9].tolist()) == b"The ferry"
+    assert torch.equal(ids[:, 0], ids[:, 1])
+    assert torch.equal(positions[0, 0], torch.arange(ids.shape[2]))
+    assert positions[:, 1].float().histc(10, 0, 100_000).min() > 150
+
+
+def test_a_tokenizer_of_another_model_is_refused():
+    with pytest.raises(ValueError, match="vocabulary of 100"):
+        calibration_sample(lambda text: list(text.encode()), 100, 512)
+
+
+def test_outlier_key_channels_cost_nothing(make_model, ids):
+    plain, wild = make_model(), make_model()
+    for layer in wild.model.layers:
+        for projection, gain in (layer.self_attn.k_proj, 32), (layer.self_attn.q_proj, 1 / 32):
+            projection.weight.view(-1, 32, 64)[:, [2, 18, 9, 25]] *= gain
+    assert late_error(wild, ids) < 1.15 * late_error(plain, ids)
+
+
+@pytest.mark.parametrize("first_position", [0, 100_000])
+def test_a_key_bias_of_norm_600_through_rope_costs_little(make_model, ids, first_position):
+    """As in Qwen2, the bias sits in a slowly turning pair of channels that queries barely use."""
+    rope = {"rope_type": "default", "rope_theta": 1e5}
+    plain, biased = (
+        make_model("qwen2", max_position_embeddings=131_072, rope_parameters=rope) for _ in range(2)
+    )
+    for layer in biased.model.layers:
+        layer.self_attn.k_proj.bias.view(-1, 32)[:, [15, 31]] = 600 / 2**0.5
+        layer.self_attn.q_proj.weight.view(-1, 32, 64)[:, [15, 31]] /= 600
+    assert late_error(biased, ids, first_position) < 1.3 * late_error(plain, ids)

@@ -1,0 +1,275 @@
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from transformers import DynamicCache
+
+from tq_cache.hf import TurboQuantCache
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
+EVERYTHING = 10**6
+
+
+def feed(model, cache, ids, chunk=1000, mask=None):
+    logits = []
+    for part in ids.split(chunk, 1):
+        seen = None if mask is None else mask[:, : cache.get_seq_length() + part.shape[1]]
+        positions = None if mask is None else (seen.cumsum(1) - 1).clamp_min(0)[:, -part.shape[1] :]
+        output = model(part, attention_mask=seen, position_ids=positions, past_key_values=cache)
+        logits.append(output.logits.float())
+    return torch.cat(logits, 1)
+
+
+def error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def decoded(model, cache, ids):
+    """Logits of the last 16 tokens, which read nearly all of their history from pages."""
+    feed(model, cache, ids[:, :-16], 128)
+    return feed(model, cache, ids[:, -16:], 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_logits_are_close_and_really_come_from_the_pages(make_model, ids, dtype):
+    model = make_model(dtype=dtype)
+    exact, cache = model(ids).logits[:, -16:].float(), TurboQuantCache(model)
+    assert 0.005 < error(decoded(model, cache, ids), exact) < 0.1
+    cache.crop(-1)
+    for layer in cache._store._layers.values():
+        layer.pages.zero_()
+    assert error(feed(model, cache, ids[:, -1:]), exact[:, -1:]) > 0.3
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama", {"num_key_value_heads": 4, "head_dim": 80}),
+        ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 112}),
+        ("qwen3", {}),
+        ("mistral", {"sliding_window": None}),
+        ("phi", {"partial_rotary_factor": 0.5}),
+        ("granite", {"attention_multiplier": 0.3}),
+        ("gpt_neox", {"head_dim": ..., "num_key_value_heads": ...}),
+        ("gpt2", {"head_dim": ..., "num_key_value_heads": ...}),
+    ],
+)
+def test_architectures(make_model, ids, kind, settings):
+    model = make_model(kind, **settings)
+    exact = model(ids).logits[:, -16:]
+    assert error(decoded(model, TurboQuantCache(model, window=EVERYTHING), ids), exact) < 1e-4
+    assert error(decoded(model, TurboQuantCache(model), ids), exact) < 0.15
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 5}, {"assistant_model": ...}]
+)
+def test_generate_equals_dynamic_cache_while_the_window_covers_all(make_model, model, ids, options):
+    single = options.keys() & {"prompt_lookup_num_tokens", "assistant_model"}
+    ids = ids[:1, :30].repeat(1, 2) if single else ids[:, :60]
+    mask = torch.ones_like(ids)
+    mask[1:2, :25] = 0
+    if "assistant_model" in options:
+        options = {"assistant_model": make_model(seed=1)}
+    arguments = {"attention_mask": mask, "max_new_tokens": 20, "do_sample": False, **options}
+    cache = TurboQuantCache(model, window=EVERYTHING)
+    generated = model.generate(ids, past_key_values=cache, **arguments)
+    assert torch.equal(generated, model.generate(ids, **arguments))
+    assert cache.get_seq_length() == generated.shape[1] - 1
+
+
+def test_a_beams_score_is_what_its_tokens_score_alone(model, ids):
+    prompt = ids[:1, :100]
+    result = model.generate(
+        prompt,
+        past_key_values=TurboQuantCache(model, window=4),
+        num_beams=4,
+        num_return_sequences=4,
+        max_new_tokens=12,
+        length_penalty=0.0,
+        return_dict_in_generate=True,
+        output_scores=True,
+    )
+    cache = TurboQuantCache(model, window=4)
+    first = feed(model, cache, result.sequences[:, :100])[:, -1:]
+    logits = torch.cat([first, feed(model, cache, result.sequences[:, 100:-1], 1)], 1)
+    scores = logits.log_softmax(-1).gather(2, result.sequences[:, 100:, None]).sum((1, 2))
+    torch.testing.assert_close(scores, result.sequences_scores, atol=0.03, rtol=0)
+
+
+def test_assisted_decoding_over_compressed_history_stays_near_exact(make_model, model, ids):
+    result = model.generate(
+        ids[:1, :300],
+        past_key_values=TurboQuantCache(model),
+        assistant_model=make_model(seed=1),
+        max_new_tokens=45,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    assert error(torch.stack(result.logits, 1), model(result.sequences).logits[:, 299:-1]) < 0.1
+
+
+def test_each_padded_row_equals_its_run_alone(model, ids):
+    mask = torch.ones_like(ids)
+    mask[0, :200], mask[1, 3:90], mask[1, 390:395] = 0, 0, 0
+    cache = TurboQuantCache(model)
+    feed(model, cache, ids[:, :384], 384, mask)
+    batched = feed(model, cache, ids[:, 384:], 1, mask)
+    for row, real in enumerate(mask.bool()):
+        alone = TurboQuantCache(model)
+        feed(model, alone, ids[row, :384][None, real[:384]])
+        expected = feed(model, alone, ids[row, 384:][None, real[384:]], 1)
+        assert error(batched[row, real[384:]], expected[0]) < 0.01
+
+
+@pytest.mark.parametrize(("cropped", "tolerance"), [(0, 1e-6), (8, 1e-6), (9, 0.1), (100, 0.1)])
+def test_cropping_undoes_tokens_across_the_windows_edge(model, ids, cropped, tolerance):
+    cache = TurboQuantCache(model)
+    feed(model, cache, ids[:1, :200])
+    untouched = copy.deepcopy(cache)
+    if cropped:
+        feed(model, cache, ids[1:2, :cropped])
+    cache.crop(-cropped)
+    onward = ids[:1, 200:210]
+    assert error(feed(model, cache, onward, 1), feed(model, untouched, onward, 1)) < tolerance
+
+
+@settings(derandomize=True, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(st.integers(-70, 90).filter(bool), min_size=2, max_size=6),
+    st.sampled_from([1, 32, 100]),
+)
+def test_any_mix_of_chunks_crops_and_reorders_tracks_the_exact_cache(model, moves, window):
+    generator = torch.Generator().manual_seed(0)
+    cache, exact = TurboQuantCache(model, window=window), DynamicCache()
+    for move in [40, *moves, 1]:
+        if move > 0:
+            ids = torch.randint(256, (2, move), generator=generator).to(model.device)
+            assert error(feed(model, cache, ids), feed(model, exact, ids)) < 0.15
+        for each in cache, exact:
+            each.crop(max(min(move, 0), 1 - each.get_seq_length()))
+            each.reorder_cache(torch.tensor([1, move % 2]))
+        assert cache.get_seq_length() == exact.get_seq_length()
+
+
+def test_a_prompt_can_be_copied_repeated_and_reset(model, ids):
+    cache = TurboQuantCache(model)
+    first = feed(model, cache, ids[:1, :100])
+    triple = copy.deepcopy(cache)
+    triple.batch_repeat_interleave(3)
+    assert triple.profile is cache.profile
+    assert triple.nbytes == 3 * cache.nbytes
+    assert (
+        error(feed(model, triple, ids[:, 100:101])[:1], feed(model, cache, ids[:1, 100:101])) < 1e-3
+    )
+    cache.reset()
+    assert (cache.nbytes, cache.get_seq_length()) == (0, 0)
+    assert torch.equal(feed(model, cache, ids[:1, :100]), first)
+
+
+def test_nbytes_is_all_that_the_cache_holds(make_model):
+    model = make_model(head_dim=64, max_position_embeddings=8192)
+    cache = TurboQuantCache(model)
+
+    def live_bytes():
+        gc.collect()
+        storages = (x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor)
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    ids = torch.ones(1, 4096, dtype=torch.long, device=model.device)
+    feed(model, TurboQuantCache(model), ids[:, :1])
+    before = live_bytes()
+    feed(model, cache, ids, 60)
+    assert live_bytes() - before == cache.nbytes
+    assert 4.25 < 8 * cache.nbytes / (4096 * 2 * 2 * 2 * 64) <= 4.8
+
+
+def test_the_model_is_unchanged_for_other_caches_and_can_be_freed(make_model, ids):
+    model = make_model()
+    model.set_attn_implementation("eager")
+    before = model(ids, output_attentions=True)
+    feed(model, TurboQuantCache(model), ids)
+    for each in model, copy.deepcopy(model):
+        after = each(ids, output_attentions=True)
+        assert torch.equal(after.logits, before.logits)
+        assert torch.equal(after.attentions[0], before.attentions[0])
+    decoder = weakref.ref(model.model)
+    del model, each
+    gc.collect()
+    assert decoder() is None
+
+
+def test_threads_may_share_a_model(model, ids):
+    def work(compressed):
+        cache = TurboQuantCache(model) if compressed else DynamicCache()
+        return feed(model, cache, ids[:1, :60], 2)
+
+    expected = [work(False), work(True)]
+    with ThreadPoolExecutor(4) as pool:
+        for i, logits in enumerate(pool.map(work, [False, True] * 4)):
+            assert error(logits, expected[i % 2]) < 1e-3
+
+
+def test_an_interrupted_step_loses_nothing(model, ids):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cache = TurboQuantCache(model)
+    feed(model, cache, ids[:, :200])
+    with (
+        model.model.layers[1].register_forward_pre_hook(interrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        feed(model, cache, ids[:, 250:])
+    assert model.config._attn_implementation == "sdpa"
+    assert error(feed(model, cache, ids[:, 200:201]), model(ids[:, :201]).logits[:, -1:]) < 0.1
+
+
+def test_misuse_is_refused_and_leaves_the_cache_as_it_was(make_model, model, ids):
+    cache = TurboQuantCache(model)
+    feed(model, cache, ids[:, :50])
+    step, hidden = ids[:, 50:51], torch.ones_like(ids[:, :51]).index_fill(1, ids.new_tensor([7]), 0)
+    for call, message in [
+        (lambda: make_model()(step, past_key_values=cache), "the model it was made for"),
+        (lambda: model(step[:1], past_key_values=cache), "holds 3 sequences"),
+        (lambda: model(step, hidden, past_key_values=cache), "already cached"),
+        (lambda: model(step, hidden[:, None, None] > 0, past_key_values=cache), "masks other"),
+        (lambda: model(step, hidden[:, :1], past_key_values=cache), r"shape \[3, 51\]"),
+        (lambda: cache.crop(5), "negative count"),
+        (lambda: TurboQuantCache(model, "tq9"), "choose from tq4"),
+        (lambda: TurboQuantCache(model, window=0), "at least 1"),
+        (lambda: TurboQuantCache(model, windows=4), "unknown option 'windows'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert error(feed(model, cache, step), model(ids[:, :51]).logits[:, -1:]) < 0.1
+
+
+def test_a_backward_pass_fails_rather_than_skip_attention(model, ids):
+    logits = feed(model.requires_grad_(True), TurboQuantCache(model), ids[:, :10])
+    with pytest.raises(ValueError, match="gradients"):
+        logits.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("mistral", {"sliding_window": 64}, "sliding"),
+        ("gemma2", {"layer_types": ["full_attention"] * 2}, "soft-capped"),
+        ("gemma3_text", {}, "sliding_attention"),
+        ("deepseek_v3", {"num_key_value_heads": 4, "head_dim": ...}, "MLA"),
+        ("bloom", {}, "cannot be replaced"),
+        ("llama", {"head_dim": 24}, "multiple of 16"),
+    ],
+)
+def test_unsupported_models_are_refused_at_once(make_model, kind, settings, message):
+    model = make_model(kind, **settings)
+    with pytest.raises(ValueError, match=message):
+        TurboQuantCache(model)

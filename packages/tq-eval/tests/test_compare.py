@@ -1,0 +1,77 @@
+import math
+
+import pytest
+import torch
+
+from tq_eval.caches import FP8, make_cache
+from tq_eval.decoding import divergence
+from tq_eval.inputs import read_text
+
+TEXT = "Crème brûlée, [red]twice[/red].\n" * 40
+
+
+def table(output):
+    rows = [
+        line.replace(",", "").strip("│ ").split("│") for line in output.splitlines() if "│" in line
+    ]
+    return {row[0].strip(): [float(cell.strip(" %")) for cell in row[1:]] for row in rows}
+
+
+def test_on_a_real_model_tq4_is_smaller_and_closer_to_exact_than_fp8(tq):
+    result = tq("compare", "--tokens", 512)
+    assert result.exit_code == 0, result.output
+    rows = table(result.stdout)
+    assert list(rows) == ["exact", "fp8", "tq4"]
+    assert rows["fp8"][0] == 512 * 30 * 3 * 2 * 64
+    assert rows["tq4"][0] < rows["fp8"][0]
+    assert rows["exact"][2] == 0 < rows["tq4"][2] < rows["fp8"][2] / 2
+
+
+def test_a_local_model_and_text_and_their_names_stay_text(tq, tiny, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    result = tq("compare", "--model", tiny, "--text", tmp_path / "text", "--tokens", 285)
+    assert result.exit_code == 0, result.output
+    assert "[bold]m" in result.stdout
+    assert table(result.stdout)["fp8"][0] == 285 * 2 * 2 * 2 * 64
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\n")])
+def test_files_saved_on_windows_read_the_same(tmp_path, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
+    assert read_text(tmp_path / "text", 2048) == TEXT
+
+
+@pytest.mark.parametrize(
+    ("contents", "arguments", "message"),
+    [
+        (TEXT.encode("utf-16"), [], "not UTF-8"),
+        (b"a\0b\0", [], "not UTF-8"),
+        (b"", [], "has 0 tokens"),
+        (b"", ["--preset", "tq9"], "unknown preset 'tq9'"),
+        (b"", ["--tokens", 10**6], "at most 2024"),
+        (b"", ["--model", "/no/such/folder"], "cannot load the model /no/such/folder"),
+    ],
+)
+def test_bad_input_gets_a_message_and_no_traceback(
+    tq, tiny, tmp_path, contents, arguments, message
+):
+    (tmp_path / "text").write_bytes(contents)
+    result = tq(
+        "compare", "--model", tiny, "--text", tmp_path / "text", "--tokens", 300, *arguments
+    )
+    assert isinstance(result.exception, SystemExit)
+    assert result.exit_code == 1
+    assert message in result.stderr
+
+
+def test_the_fp8_cache_returns_every_e4m3_value_and_saturates():
+    every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    every = every[every.isfinite()].view(1, 1, 1, -1)
+    keys, values = make_cache(FP8, None, None).update(every, torch.full_like(every, 1e5), 0)
+    assert torch.equal(keys, every)
+    assert (values == 448).all()
+
+
+def test_divergence_on_a_worked_example():
+    exact, other = torch.tensor([[0.75, 0.25, 0]]).log(), torch.tensor([[0.25, 0.5, 0.25]]).log()
+    assert divergence(exact, other) == pytest.approx((0.75 * math.log(3) + 0.25 * math.log(0.5), 0))

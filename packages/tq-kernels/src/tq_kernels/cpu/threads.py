@@ -1,0 +1,106 @@
+"""Run compiled code on PyTorch's own OpenMP threads.
+
+A second thread pool would compete with PyTorch's, whose threads spin between operations. A kernel
+takes one *job*: nested named tuples of integers and floats, which it sees as a C structure.
+"""
+
+import ctypes
+import functools
+import hashlib
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from tq_kernels import tables
+from tq_kernels.cpu.simd import Lowering
+
+# Looking through PyTorch's extension module finds the OpenMP runtime that it is linked to.
+_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+_parallel.restype = None
+
+_COUNTERS = 2
+
+
+def _dtype(cls: Any) -> np.dtype[Any]:
+    if cls in (int, float):
+        return np.dtype(np.int64 if cls is int else np.float64)
+    return np.dtype(
+        [(name, _dtype(field)) for name, field in cls.__annotations__.items()], align=True
+    )
+
+
+def _format(dtype: np.dtype[Any]) -> str:
+    if dtype.names:
+        return "".join(_format(dtype[name]) for name in dtype.names)
+    return "d" if dtype.kind == "f" else "q"
+
+
+def job_type(cls: type) -> types.Record:
+    return numba.from_dtype(_dtype(cls))
+
+
+def _source_digest() -> str:
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    constants = tables.LEVELS.tobytes() + tables.TARGET_RMS.tobytes()
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + constants).hexdigest()[:16]
+
+
+class Kernel:
+    """Wraps `entry(address)`, which every thread runs. It is compiled on first use."""
+
+    def __init__(self, entry: Callable[[Any], None], job: type) -> None:
+        self._entry = entry
+        self._struct = struct.Struct(f"{8 * _COUNTERS}x{_format(_dtype(job))}")
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        # numba names its cache file after the function, and watches only that function's own file.
+        self._entry.__qualname__ += f"_{_source_digest()}"
+        return numba.cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(self._entry)
+
+    def __call__(self, job: tuple[tuple[Any, ...], ...], threads: int) -> None:
+        memory = ctypes.create_string_buffer(self._struct.pack(*sum(job, ())))
+        _parallel(self._compiled.address, memory, threads, 0)
+
+
+@intrinsic
+def job_at(_: Any, address: Any, kind: Any) -> Lowering:
+    """The job behind an entry's argument. `kind` comes from `job_type`."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = builder.gep(args[0], [ir.IntType(64)(8 * _COUNTERS)])
+        return builder.bitcast(start, context.get_value_type(signature.return_type))
+
+    return kind.instance_type(address, kind), lower
+
+
+def _counter(index: int) -> Any:
+    @intrinsic
+    def take(_: Any, job: Any) -> Lowering:
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            word = ir.IntType(64)
+            counter = builder.gep(
+                builder.bitcast(args[0], word.as_pointer()), [word(index - _COUNTERS)]
+            )
+            return builder.atomic_rmw("add", counter, word(1), "monotonic")
+
+        return types.int64(job), lower
+
+    return take
+
+
+take_seat = _counter(0)
+"""Called once by each thread, it numbers them from zero."""
+
+take_ticket = _counter(1)
+"""The number of the next task that no thread has taken."""
