@@ -2,8 +2,8 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from tq_cache.capture import calibration_sample
 from tq_cache.hf import TurboQuantCache
+from tq_cache.sample import calibration_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -51,3 +51,17 @@ def test_a_key_bias_of_norm_600_through_rope_costs_little(make_model, ids, first
         layer.self_attn.k_proj.bias.view(-1, 32)[:, [15, 31]] = 600 / 2**0.5
         layer.self_attn.q_proj.weight.view(-1, 32, 64)[:, [15, 31]] /= 600
     assert late_error(biased, ids, first_position) < 1.3 * late_error(plain, ids)
+
+
+def test_a_profile_from_the_short_text_holds_at_position_100_000(make_model, ids):
+    def make(max_positions):
+        rope = {"rope_type": "default", "rope_theta": 1e6}
+        model = make_model("qwen2", max_position_embeddings=max_positions, rope_parameters=rope)
+        for layer in model.model.layers:
+            layer.self_attn.k_proj.bias.view(-1, 32)[:, 11:14] = 8
+        return model
+
+    spread, unspread = make(131_072), make(1024)
+    far = late_error(spread, ids, 100_000)
+    assert far < 1.2 * late_error(spread, ids)
+    assert late_error(unspread, ids, 100_000) > 2 * far

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import DynamicCache
 
+from tq_cache import PRESETS
 from tq_cache.hf import TurboQuantCache
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -47,6 +48,27 @@ def test_logits_are_close_and_really_come_from_the_pages(make_model, ids, dtype)
     assert error(feed(model, cache, ids[:, -1:]), exact[:, -1:]) > 0.3
 
 
+def test_every_preset_runs_and_more_bits_are_closer(make_model, ids):
+    model = make_model(head_dim=64)
+    exact = model(ids).logits[:, -16:]
+    errors = {
+        name: error(decoded(model, TurboQuantCache(model, name), ids), exact) for name in PRESETS
+    }
+    assert errors["tq4"] < errors["tq3.5"] < errors["tq3"] < errors["tq2.5"] < errors["tq2"]
+    assert errors["tq3.5"] < errors["paper-3.5"] < errors["paper-2.5"] < 0.8
+    assert errors["tq2.5"] < errors["prod-k3v2"] < 0.6
+
+
+def test_a_skipped_layer_is_exact_and_its_bytes_count(model, ids):
+    exact, caches = (
+        model(ids).logits[:, -16:],
+        [TurboQuantCache(model, skip_layers=s) for s in ([], [0])],
+    )
+    compressed, skipping = (error(decoded(model, cache, ids), exact) for cache in caches)
+    assert skipping < 0.8 * compressed
+    assert caches[1].nbytes == caches[0].nbytes / 2 + ids.numel() * 2 * 2 * 32 * 4
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -70,7 +92,10 @@ def test_architectures(make_model, ids, kind, settings):
 @pytest.mark.parametrize(
     "options", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 5}, {"assistant_model": ...}]
 )
-def test_generate_equals_dynamic_cache_while_the_window_covers_all(make_model, model, ids, options):
+@pytest.mark.parametrize("skipped", [[], [0]])
+def test_generate_equals_dynamic_cache_while_the_window_covers_all(
+    make_model, model, ids, options, skipped
+):
     single = options.keys() & {"prompt_lookup_num_tokens", "assistant_model"}
     ids = ids[:1, :30].repeat(1, 2) if single else ids[:, :60]
     mask = torch.ones_like(ids)
@@ -78,7 +103,7 @@ def test_generate_equals_dynamic_cache_while_the_window_covers_all(make_model, m
     if "assistant_model" in options:
         options = {"assistant_model": make_model(seed=1)}
     arguments = {"attention_mask": mask, "max_new_tokens": 20, "do_sample": False, **options}
-    cache = TurboQuantCache(model, window=EVERYTHING)
+    cache = TurboQuantCache(model, window=EVERYTHING, skip_layers=skipped)
     generated = model.generate(ids, past_key_values=cache, **arguments)
     assert torch.equal(generated, model.generate(ids, **arguments))
     assert cache.get_seq_length() == generated.shape[1] - 1
@@ -217,11 +242,12 @@ def test_threads_may_share_a_model(model, ids):
             assert error(logits, expected[i % 2]) < 1e-3
 
 
-def test_an_interrupted_step_loses_nothing(model, ids):
+@pytest.mark.parametrize("skipped", [[], [0]])
+def test_an_interrupted_step_loses_nothing(model, ids, skipped):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    cache = TurboQuantCache(model)
+    cache = TurboQuantCache(model, skip_layers=skipped)
     feed(model, cache, ids[:, :200])
     with (
         model.model.layers[1].register_forward_pre_hook(interrupt),

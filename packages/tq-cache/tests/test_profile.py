@@ -1,4 +1,5 @@
 import copy
+import os
 from pathlib import Path
 
 import pytest
@@ -105,12 +106,11 @@ def test_a_failed_save_leaves_the_old_file_whole(model, profiles, monkeypatch):
     profile = TurboQuantCache(model).profile
     (path,) = profiles.iterdir()
 
-    def run_out_of_space(self, data):
-        with self.open("wb") as file:
-            file.write(data[:100])
+    def run_out_of_space(descriptor):
+        os.ftruncate(descriptor, 100)
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", run_out_of_space)
+    monkeypatch.setattr(os, "fsync", run_out_of_space)
     with pytest.raises(OSError, match="No space"):
         profile.save(path)
     assert list(profiles.iterdir()) == [path]

@@ -30,6 +30,7 @@ SHAPES = {
     "wide-window": Shape.uniform(64, num_sinks=70, window=50),
     "keys-192-values-128": Shape(layout([(192, 4)], [(128, 3)])),
     "three-segments": Shape(layout([(32, 4), (96, 2)], [(128, 2)])),
+    "eight-segments": Shape(layout(*[[(32, 3), (32, 1), (16, 2), (16, 1)]] * 2)),
     "four-segments": Shape(layout([(48, 3), (16, 1)], [(16, 4), (48, 3)])),
 }
 

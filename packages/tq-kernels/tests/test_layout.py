@@ -43,7 +43,11 @@ def test_four_bits_at_head_size_128_take_132_bytes_a_token():
 
 @pytest.mark.parametrize(
     ("keys", "message"),
-    [((), "1 to 2 segments"), ((Segment(72, 4),), "multiple of 16"), ((Segment(64, 5),), "1 to 4")],
+    [
+        ((), "1 to 4 segments"),
+        ((Segment(72, 4),), "multiple of 16"),
+        ((Segment(64, 5),), "1 to 4 bits"),
+    ],
 )
 def test_unsupported_segments_are_refused(keys, message):
     with pytest.raises(ValueError, match=message):

@@ -23,7 +23,7 @@ def test_extra_memory_is_the_same_for_a_4k_and_a_128k_history(new_tokens):
         on_cpu = allocated_by(lambda: attend(*step))
         on_gpu = allocated_by(lambda: attend_launches(*step, Gpu(90, 132, True)))
         assert min(on_cpu, on_gpu) > 0
-        assert on_gpu <= scratch_bytes(query, value)
+        assert on_gpu <= scratch_bytes(2 * new_tokens, problem.cache.keys, problem.cache.values)
         return on_cpu, on_gpu
 
     assert measure(4096) == measure(131_072)

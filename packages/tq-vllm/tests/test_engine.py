@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
 
+from tq_cache import PRESETS
 from tq_cache.hf import TurboQuantCache
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -124,6 +125,23 @@ def test_other_shapes_dtypes_and_options(engine, save_model, kind, settings, arg
         for prompts in [tokens(300, 0), tokens(5, 1)], [tokens(300, 0)]:
             assert max(distance(r, reference) for r in generate(llm, prompts)) < QUANTIZATION
         assert_no_leak(llm)
+
+
+@pytest.mark.parametrize(
+    ("preset", "options"),
+    [
+        *((name, {}) for name in PRESETS if name != "tq4"),
+        ("tq3", {"key_bits": 4, "value_bits": 1, "skip_layers": [0], "window": 8}),
+        ("tq4", {"skip_layers": [1]}),
+    ],
+)
+def test_each_preset_computes_what_it_does_in_transformers(
+    engine, tiny, reference, preset, options
+):
+    with engine(tiny, options, kv_cache_dtype=preset, max_logprobs=VOCABULARY) as llm:
+        (request,) = generate(llm, [tokens(400, 0)], steps=3)
+    through_ours = distance(request, reference, TurboQuantCache(reference, preset, **options))
+    assert through_ours < 0.4 * distance(request, reference)
 
 
 def test_the_scheduler_admits_over_three_times_the_requests(engine, save_model):

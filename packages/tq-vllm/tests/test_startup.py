@@ -17,7 +17,6 @@ from tq_cache import ProfileError
         ),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
         ({"enable_lora": True}, "--enable-lora"),
-        ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
         ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid"),
         ({"worker_cls": "my.Worker"}, "the worker my.Worker"),
         ({"additional_config": {"turboquant": {"widow": 8}}}, "unknown option 'widow'"),

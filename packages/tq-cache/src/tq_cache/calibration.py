@@ -11,12 +11,16 @@ from pathlib import Path
 import platformdirs
 import torch
 
-from tq_cache.capture import Recorder, Sample
+from tq_cache.capture import Recorder
 from tq_cache.identity import Identity
 from tq_cache.profile import Profile, ProfileError
+from tq_cache.sample import Sample
 
 Forward = Callable[[torch.Tensor, torch.Tensor, Recorder], None]
 """Runs the model on `[2, tokens]` ids and positions, with the recorder as its attention."""
+
+_METHOD = 1
+"""Part of each cached file's name. Raise it when the same sample would give other statistics."""
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +32,9 @@ def profile_directory() -> Path:
 
 def cached_profile(identity: Identity, sample: Sample, run: Forward) -> tuple[Profile, str]:
     """The model's profile and where it came from. `run` is called only if none is cached."""
-    key = json.dumps([asdict(identity), *(tensor.tolist() for tensor in sample)], sort_keys=True)
+    key = json.dumps(
+        [_METHOD, asdict(identity), *(tensor.tolist() for tensor in sample)], sort_keys=True
+    )
     path = profile_directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises if the directory is unreadable)
         try:

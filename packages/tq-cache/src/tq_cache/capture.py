@@ -1,77 +1,44 @@
-"""Measure a model's keys and values on a bundled text. Engines supply the forward pass.
+"""Measure where each head's keys and values lie, and what an error in them costs.
 
-Keys are cached after RoPE, so their statistics must cover every position, though the text is short.
-Each passage therefore runs twice in one batch: at its true positions, and at random ones. Both
-copies are handed the first one's attention output. Their hidden states stay equal, and the model's
-own RoPE, whatever its kind, spreads the second copy's queries and keys over the whole range.
+An error matters only as far as attention falls on compressed tokens. With `p` a query's attention
+to such a token, an error `e` in its value moves the output by `p * e`. An error in its key moves it
+by `p * dot(query, e) * (value - output)`. Both are measured after the output projection, and
+against all that attention has added to the residual stream so far.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from importlib.resources import files
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
 from tq_cache.profile import LayerStatistics
 from tq_core import Statistics
 
-TOKENS = 2048
-PASSAGE_TOKENS = 1024
-_SINKS = 4
-"""A passage's first tokens are unlike the others, and the cache keeps such tokens exactly."""
+_SINKS, _WINDOW = 4, 32
+"""The tokens assumed to be exact. Other settings use the same statistics."""
+
+_QUERY_EMPHASIS, _TOKEN_EMPHASIS = 0.75, 0.25
+"""A few queries and tokens hold most of the stake. Powers below one temper their say."""
+
 _READOUT_NAMES = ("o_proj", "out_proj", "dense", "c_proj", "wo")
-
-Encoder = Callable[[str], list[int]]
-
-
-class Sample(NamedTuple):
-    """Both are `[passages, 2, tokens]`: a passage at its true positions, then at random ones."""
-
-    ids: torch.Tensor
-    positions: torch.Tensor
+_TINY = 1e-30
 
 
-def calibration_sample(encode: Encoder | None, vocab_size: int, max_positions: int) -> Sample:
-    """The bundled text through `encode`; without an encoder, seeded random tokens."""
-    random = np.random.RandomState(0)
-    length = max(2 * _SINKS, min(PASSAGE_TOKENS, max_positions))
-    if encode:
-        text = encode(files("tq_cache").joinpath("calibration.txt").read_text(encoding="utf-8"))
-        opening = encode("")[:1]
-        if not text or max(text) >= vocab_size:
-            raise ValueError(f"the tokenizer does not fit the model's vocabulary of {vocab_size}")
-        ids = np.resize(text, (TOKENS // length, length))
-        ids[:, : len(opening)] = opening
-    else:
-        ids = random.randint(vocab_size, size=(TOKENS // length, length))
-    true = np.broadcast_to(np.arange(length) % max_positions, ids.shape)
-    positions = np.stack([true, random.randint(max_positions, size=ids.shape)], 1)
-    return Sample(torch.from_numpy(np.stack([ids, ids], 1)), torch.from_numpy(positions))
+@dataclass
+class _Layer:
+    readout: torch.Tensor
+    passes: list[LayerStatistics] = field(default_factory=list)
+    output_energy: float = 0
 
 
 class Recorder:
     """Stands in for attention while the passages of a `Sample` run, one forward pass each."""
 
     def __init__(self) -> None:
-        self._passes: dict[int, list[LayerStatistics]] = defaultdict(list)
-
-    def statistics(self, passages: int) -> dict[int, LayerStatistics]:
-        for layer, passes in self._passes.items():
-            if len(passes) != passages:
-                raise ValueError(
-                    f"layer {layer} does not attend once per pass, as TurboQuant needs"
-                )
-        return {
-            layer: LayerStatistics(*map(Statistics.pool, zip(*passes, strict=True)))
-            for layer, passes in self._passes.items()
-        }
+        self._layers: dict[int, _Layer] = {}
 
     def attend(
         self,
-        layer: int,
+        number: int,
         owner: torch.nn.Module,
         query: torch.Tensor,
         key: torch.Tensor,
@@ -79,44 +46,78 @@ class Recorder:
         scale: float,
     ) -> torch.Tensor:
         """Tensors are `[2, heads, tokens, dim]`. `owner` holds the output projection."""
-        kv_heads, dtype = key.shape[1], query.dtype
-
-        def by_kv_head(x: torch.Tensor) -> torch.Tensor:
-            return x[0, :, _SINKS:].reshape(kv_heads, -1, x.shape[-1])
-
-        true, spread = zip(*(x.float().chunk(2) for x in (query, key, value)), strict=True)
-        queries, keys, values = map(by_kv_head, spread)
-        if passes := self._passes[layer]:
-            readout = passes[0].values.metric
-        else:
-            by_head = torch.stack(list(_readout_metrics(owner, query.shape[1], value)))
-            readout = by_head.unflatten(0, (kv_heads, -1)).mean(1)
-        asked = queries.mT @ queries * (scale**2 / queries.shape[1])
-        passes.append(
-            LayerStatistics(Statistics.measure(keys, asked), Statistics.measure(values, readout))
+        if number not in self._layers:
+            self._layers[number] = _Layer(_readout_metrics(owner, query.shape[1], value).cpu())
+        layer, kv_heads = self._layers[number], key.shape[1]
+        queries = (query.float() * scale).unflatten(1, (kv_heads, -1))
+        readout = layer.readout.to(query.device).unflatten(0, (kv_heads, -1))
+        heads = zip(queries.unbind(1), key[0].float(), value[0].float(), readout, strict=True)
+        by_head = zip(*(_measure_head(*head) for head in heads), strict=True)
+        output, key_metric, value_metric, weights = map(torch.stack, by_head)
+        layer.output_energy += ((output @ readout) * output)[
+            :, :, _SINKS:
+        ].sum().item() / key.shape[2]
+        layer.passes.append(
+            LayerStatistics(
+                Statistics.measure(key[1, :, _SINKS:], key_metric, weights[:, _SINKS:]),
+                Statistics.measure(value[1, :, _SINKS:], value_metric, weights[:, _SINKS:]),
+            )
         )
-        output = scaled_dot_product_attention(
-            true[0], true[1], true[2], is_causal=True, scale=scale, enable_gqa=True
-        )
-        return output.to(dtype).repeat(2, 1, 1, 1)
+        return output.flatten(0, 1).to(query.dtype).repeat(2, 1, 1, 1)
+
+    def statistics(self, passages: int) -> dict[int, LayerStatistics]:
+        found, energy = {}, _TINY
+        for number, layer in self._layers.items():
+            if len(layer.passes) != passages:
+                raise ValueError(
+                    f"layer {number} does not attend once per pass, as TurboQuant needs"
+                )
+            energy += layer.output_energy / passages
+            sides = map(Statistics.pool, zip(*layer.passes, strict=True))
+            found[number] = LayerStatistics(*(replace(s, metric=s.metric / energy) for s in sides))
+        return found
 
 
-def _readout_metrics(
-    owner: torch.nn.Module, heads: int, like: torch.Tensor
-) -> Iterator[torch.Tensor]:
+def _measure_head(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, readout: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """One KV head's attention output, its keys' and values' metrics, and its tokens' weights."""
+    true, spread = queries
+    position = torch.arange(len(keys), device=keys.device)
+    age = position[:, None] - position
+    attention = (true @ keys.T).masked_fill_(age < 0, -torch.inf).softmax(-1)
+    output = attention @ values
+    squares = attention.mul_((age >= _WINDOW) & (position >= _SINKS)).square_()
+    exposure = squares.sum(-1)
+    # The sum over tokens of p^2 |value - output|^2, expanded into matrix products.
+    felt = values @ readout
+    stake = (
+        (squares @ (felt * values).sum(-1, keepdim=True))[..., 0]
+        - 2 * ((squares @ felt) * output).sum(-1)
+        + exposure * ((output @ readout) * output).sum(-1)
+    ).clamp_min(0)
+    weights = (stake + _TINY) ** _QUERY_EMPHASIS
+    weighted = spread * (weights / weights.sum())[..., None]
+    key_metric = (weighted.mT @ spread).sum(0) * stake.mean(1).sum()
+    value_metric = (readout * exposure.mean(1)[:, None, None]).sum(0)
+    return output, key_metric, value_metric, (squares.sum((0, 1)) + _TINY) ** _TOKEN_EMPHASIS
+
+
+def _readout_metrics(owner: torch.nn.Module, heads: int, like: torch.Tensor) -> torch.Tensor:
     """Each query head's Gram matrix of the output projection; the identity if there is none.
 
     The projection is probed rather than read, because its weights may be quantized.
     """
     dim = like.shape[-1]
     projection = next((getattr(owner, n) for n in _READOUT_NAMES if hasattr(owner, n)), None)
+    if projection is None:
+        return torch.eye(dim, dtype=torch.float32).repeat(heads, 1, 1)
+    metrics = []
     for head in range(heads):
-        if projection is None:
-            yield torch.eye(dim, device=like.device)
-            continue
         probe = like.new_zeros(dim + 1, heads * dim)
         probe[1:, head * dim : (head + 1) * dim].fill_diagonal_(1)
         response = projection(probe)
         response = (response[0] if isinstance(response, tuple) else response).float()
         columns = response[1:] - response[0]
-        yield columns @ columns.T
+        metrics.append(columns @ columns.T)
+    return torch.stack(metrics)

@@ -1,8 +1,10 @@
 """Segments, and the per-head linear maps between vectors and them."""
 
+import abc
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 
@@ -15,10 +17,11 @@ HEADROOM = 1.05
 
 @dataclass(frozen=True)
 class Segment:
-    """`width` codes of `bits` bits each, which share one bfloat16 scale."""
+    """`width` codes of `bits` bits each, with their bfloat16 `scales`. The kernels take one."""
 
     width: int
     bits: int
+    scales: int = 1
 
     @property
     def code_bytes(self) -> int:
@@ -41,25 +44,16 @@ def spans(segments: Sequence[Segment]) -> Iterator[tuple[Segment, slice]]:
 
 
 @dataclass(frozen=True, eq=False)
-class Codec:
+class Codec(abc.ABC):
     """How each head's vectors become segments and back. All tensors are contiguous float32.
 
-    With `width` the segments' total:
-
-    - `mean [heads, dim]` and `analysis [heads, dim, width]` give the target,
-      `(x - mean) @ analysis`.
-    - `feedback [heads, width, width]` is strictly upper triangular: row `i` spreads coordinate
-      `i`'s rounding error over the later coordinates of its segment.
-    - `probe [heads, dim, width]` gives the direction along which the scale leaves no error.
-    - `synthesis [heads, width, dim]` maps scaled levels back. Its transpose maps queries, so
-      scores need no reconstruction.
+    With `width` the segments' total, a vector is its scaled levels times
+    `synthesis [heads, width, dim]`, plus `mean [heads, dim]`. The transpose of `synthesis` maps
+    queries, so scores need no reconstruction.
     """
 
     segments: tuple[Segment, ...]
     mean: torch.Tensor
-    analysis: torch.Tensor
-    feedback: torch.Tensor
-    probe: torch.Tensor
     synthesis: torch.Tensor
 
     @property
@@ -74,12 +68,45 @@ class Codec:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors().values())
 
-    def to(self, device: torch.device | str) -> "Codec":
-        moved = {name: tensor.to(device) for name, tensor in self._tensors().items()}
-        return replace(self, segments=self.segments, **moved)
+    def to(self, device: torch.device | str) -> Self:
+        moved: dict[str, Any] = {
+            name: tensor.to(device) for name, tensor in self._tensors().items()
+        }
+        return replace(self, **moved)
+
+    @abc.abstractmethod
+    def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """`[heads, n, dim]` as uint8 codes `[heads, n, width]` and scales `[heads, n, count]`."""
+
+    def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """The float32 vectors, `[heads, n, dim]`, that `encode`'s result stands for."""
+        parts = [
+            self.mean.new_tensor(segment.levels)[codes[..., span].int()] * scales[..., i, None]
+            for i, (segment, span) in enumerate(spans(self.segments))
+        ]
+        return torch.cat(parts, -1) @ self.synthesis + self.mean[:, None]
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {
+            name: value for name, value in vars(self).items() if isinstance(value, torch.Tensor)
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class ShapedCodec(Codec):
+    """The codec that the store kernels implement. `fit_codec` makes one.
+
+    - `analysis [heads, dim, width]` gives the target, `(x - mean) @ analysis`.
+    - `feedback [heads, width, width]` is strictly upper triangular: row `i` spreads coordinate
+      `i`'s rounding error over the later coordinates of its segment.
+    - `probe [heads, dim, width]` gives the direction along which the scale leaves no error.
+    """
+
+    analysis: torch.Tensor
+    feedback: torch.Tensor
+    probe: torch.Tensor
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """`[heads, n, dim]` as codes `[heads, n, width]` and scales `[heads, n, segments]`."""
         centred = x.float() - self.mean[:, None]
         targets, probes = centred @ self.analysis, centred @ self.probe
         codes, scales = [], []
@@ -92,17 +119,6 @@ class Codec:
             achieved = (probe * levels[codes[-1]]).sum(-1)
             scales.append(torch.where(achieved == 0, 0, (probe * target).sum(-1) / achieved))
         return torch.cat(codes, -1).to(torch.uint8), torch.stack(scales, -1).bfloat16()
-
-    def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        """The float32 vectors, `[heads, n, dim]`, that `encode`'s result stands for."""
-        parts = [
-            self.mean.new_tensor(segment.levels)[codes[..., span].int()] * scales[..., i, None]
-            for i, (segment, span) in enumerate(spans(self.segments))
-        ]
-        return torch.cat(parts, -1) @ self.synthesis + self.mean[:, None]
-
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return {name: value for name, value in vars(self).items() if name != "segments"}
 
 
 def _round_in_order(

@@ -1,80 +1,163 @@
-"""The paper's Algorithm 1, which needs no data to set up."""
+"""What all vector quantizers share: validation, chunking, inner products and search."""
 
-import math
-from dataclasses import dataclass
+import abc
+import warnings
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from tq_core.codebook import lloyd_max, nearest
-from tq_core.packing import pack, unpack
-from tq_core.rotation import random_rotation
+from tq_core.codes import Codes
 
+Vectors = torch.Tensor | NDArray[Any]
 
-@dataclass(frozen=True, eq=False)
-class Codes:
-    """Quantized vectors: uint8 `packed[..., bytes]` and one bfloat16 of `scales[...]` for each."""
+MAX_MAGNITUDE = 1e30
+"""Leaves float32 room for the sums in a rotation."""
 
-    packed: torch.Tensor
-    scales: torch.Tensor
-    quantizer: str
-
-    @property
-    def nbytes(self) -> int:
-        return self.packed.nbytes + self.scales.nbytes
+_CHUNK_ENTRIES = 1 << 19
+_SEARCH_QUERIES = 1024
+_SEARCH_VECTORS = 8192
 
 
-class TurboQuantMSE:
-    """Rotate each vector at random, then round every coordinate to a Lloyd-Max centroid.
+def check_integer(name: str, value: Any, low: int, high: int) -> int:
+    if (
+        not isinstance(value, int | np.integer)
+        or isinstance(value, bool)
+        or not low <= value <= high
+    ):
+        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}")
+    return int(value)
 
-    By default the scale is the vector's norm, which gives the paper's mean squared error but
-    shrinks inner products. With `unbiased=True` it is `dot(x, x) / dot(x, x_hat)`, as in EDEN
-    (Vargaftik et al., 2022) and RaBitQ (Gao and Long, 2024), and inner products are unbiased.
+
+class Quantizer(abc.ABC):
+    """Vectors are `[..., dim]` tensors or arrays. Results are float32 tensors on their device.
+
+    A method supplies a linear map and says how codes expand in the mapped space. Inner products
+    map the queries once, and never map the stored vectors back.
     """
 
-    def __init__(self, dim: int, bits: int, seed: int = 0, *, unbiased: bool = False) -> None:
-        self.dim, self.bits, self.seed, self.unbiased = dim, bits, seed, unbiased
-        self._centroids = lloyd_max(bits, dim) / math.sqrt(dim)
-        self._rotation = random_rotation(dim, seed)
+    _methods: ClassVar[dict[str, type["Quantizer"]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Quantizer._methods.setdefault(cls.__name__, cls)
+
+    def __init__(self, dim: int, **arguments: Any) -> None:
+        self.dim = dim
+        self.settings = {"method": type(self).__name__, "dim": dim, **arguments}
 
     def __repr__(self) -> str:
-        return (
-            f"TurboQuantMSE(dim={self.dim}, bits={self.bits}, seed={self.seed}, "
-            f"unbiased={self.unbiased})"
-        )
+        return _describe(self.settings)
 
-    def quantize(self, x: torch.Tensor) -> Codes:
-        """Quantize `[..., dim]` on its own device."""
-        rotated = self._rotate(x)
-        # Squares are summed in units of the largest entry, so that they stay in float32's range.
-        peak = rotated.abs().amax(-1, keepdim=True).clamp_min(torch.finfo(torch.float32).tiny)
-        scales = (rotated / peak).norm(dim=-1, keepdim=True) * peak
-        unit = rotated / scales.clamp_min(peak)
-        centroids = self._centroids.to(x.device)
-        indices = nearest(unit, centroids)
-        if self.unbiased:
-            scales = torch.where(
-                scales > 0, scales / (unit * centroids[indices]).sum(-1, keepdim=True), 0
-            )
-        return Codes(pack(indices, self.bits), scales.squeeze(-1).bfloat16(), repr(self))
+    @staticmethod
+    def of(codes: Codes) -> "Quantizer":
+        """The quantizer that made `codes`."""
+        arguments = dict(codes.settings)
+        if (method := arguments.pop("method")) not in Quantizer._methods:
+            raise ValueError(f"these codes need the unknown method {method}; upgrade tq-core")
+        return Quantizer._methods[method](**arguments)
+
+    def quantize(self, x: Vectors) -> Codes:
+        """Raises `ValueError` for a wrong dimension, NaN, infinity or entries beyond 1e30."""
+        x = self._as_tensor(x)
+        chunks = x.reshape(-1, self.dim).split(max(1, _CHUNK_ENTRIES // self.dim))
+        packed, scales = zip(*(self.encode(_checked(chunk)) for chunk in chunks), strict=True)
+        return Codes(_joined(packed, x.shape[:-1]), _joined(scales, x.shape[:-1]), self.settings)
 
     def dequantize(self, codes: Codes) -> torch.Tensor:
-        """Estimates of the vectors, float32 `[..., dim]`."""
-        return self._expand(codes) @ self._rotation.to(codes.packed.device).T
+        result = codes.packed.new_empty((codes.shape.numel(), self.dim), dtype=torch.float32)
+        for rows, expanded in self._expanded(codes, max(1, _CHUNK_ENTRIES // self.dim)):
+            result[rows] = self.unmap(expanded)
+        return result.view(*codes.shape, self.dim)
 
-    def inner_product(self, queries: torch.Tensor, codes: Codes) -> torch.Tensor:
+    def inner_product(self, queries: Vectors, codes: Codes) -> torch.Tensor:
         """Of every query with every vector: the queries' leading shape, then the codes'."""
-        return torch.inner(self._rotate(queries), self._expand(codes))
+        mapped, leading = self._mapped(queries, codes)
+        result = mapped.new_empty(len(mapped), codes.shape.numel())
+        for columns, expanded in self._expanded(codes, max(1, _CHUNK_ENTRIES // self.dim)):
+            result[:, columns] = mapped @ expanded.T
+        return result.view((*leading, *codes.shape))
 
-    def _rotate(self, x: torch.Tensor) -> torch.Tensor:
+    def search(self, queries: Vectors, codes: Codes, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each query's `k` largest inner products, falling, and their indices in `codes`.
+
+        Both are `[..., k]`. Beyond them, memory does not grow with the number of stored vectors.
+        """
+        if len(codes.shape) != 1:
+            raise ValueError(f"search takes a flat list of codes, not shape {list(codes.shape)}")
+        k = check_integer("k", k, 1, len(codes))
+        mapped, leading = self._mapped(queries, codes)
+        best = mapped.new_full((len(mapped), k), -torch.inf)
+        indices = torch.zeros_like(best, dtype=torch.long)
+        size = max(k, min(_SEARCH_VECTORS, 8 * _CHUNK_ENTRIES // self.dim))
+        for columns, expanded in self._expanded(codes, size):
+            for first in range(0, len(mapped), _SEARCH_QUERIES):
+                rows = slice(first, first + _SEARCH_QUERIES)
+                scores, found = (mapped[rows] @ expanded.T).topk(
+                    min(k, len(expanded)), sorted=False
+                )
+                best[rows], kept = torch.cat([best[rows], scores], 1).topk(k)
+                indices[rows] = torch.cat([indices[rows], found + columns.start], 1).gather(1, kept)
+        return best.view(*leading, k), indices.view(*leading, k)
+
+    @abc.abstractmethod
+    def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """For methods to define: valid float32 `[n, dim]` as packed bytes and scales."""
+
+    @abc.abstractmethod
+    def expand(self, packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """For methods to define: `encode`'s result as float32 vectors in the mapped space."""
+
+    @abc.abstractmethod
+    def map(self, x: torch.Tensor) -> torch.Tensor:
+        """For methods to define: the linear map of `[n, dim]` queries."""
+
+    @abc.abstractmethod
+    def unmap(self, mapped: torch.Tensor) -> torch.Tensor:
+        """For methods to define: the transpose of `map`."""
+
+    def _as_tensor(self, x: Vectors) -> torch.Tensor:
+        x = as_tensor(x)
         if x.shape[-1:] != (self.dim,):
             raise ValueError(f"expected vectors of shape [..., {self.dim}], got {list(x.shape)}")
-        x = x.float()
-        if not x.isfinite().all():
-            raise ValueError("the vectors hold NaN or infinity, or exceed float32's range")
-        return x @ self._rotation.to(x.device)
+        return x
 
-    def _expand(self, codes: Codes) -> torch.Tensor:
-        if codes.quantizer != repr(self):
-            raise ValueError(f"these codes were made by {codes.quantizer}, not by {self}")
-        indices = unpack(codes.packed, self.bits, self.dim).int()
-        return self._centroids.to(indices.device)[indices] * codes.scales[..., None]
+    def _mapped(self, queries: Vectors, codes: Codes) -> tuple[torch.Tensor, torch.Size]:
+        queries = self._as_tensor(queries).to(codes.packed.device)
+        return self.map(_checked(queries.reshape(-1, self.dim))), queries.shape[:-1]
+
+    def _expanded(self, codes: Codes, size: int) -> Iterator[tuple[slice, torch.Tensor]]:
+        if codes.settings != self.settings:
+            raise ValueError(f"these codes were made by {_describe(codes.settings)}, not by {self}")
+        packed, scales = (x.reshape(-1, x.shape[-1]) for x in (codes.packed, codes.scales))
+        for first in range(0, len(packed), size):
+            rows = slice(first, first + size)
+            yield rows, self.expand(packed[rows], scales[rows])
+
+
+def as_tensor(x: Vectors) -> torch.Tensor:
+    """Arrays are copied only if PyTorch cannot view them."""
+    if not isinstance(x, torch.Tensor):
+        x = np.asarray(x)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # read-only is fine
+            x = torch.from_numpy(np.require(x, x.dtype.newbyteorder("="), "C"))
+    if x.is_complex():
+        raise ValueError("the vectors must be real, not complex")
+    return x.detach()
+
+
+def _checked(x: torch.Tensor) -> torch.Tensor:
+    x = x.float()
+    if x.numel() and not all(abs(extreme) <= MAX_MAGNITUDE for extreme in x.aminmax()):
+        raise ValueError(f"the vectors hold NaN or infinity, or entries beyond {MAX_MAGNITUDE}")
+    return x
+
+
+def _joined(chunks: tuple[torch.Tensor, ...], leading: torch.Size) -> torch.Tensor:
+    return torch.cat(chunks).view(*leading, chunks[0].shape[-1])
+
+
+def _describe(settings: dict[str, Any]) -> str:
+    arguments = (f"{name}={value!r}" for name, value in settings.items() if name != "method")
+    return f"{settings['method']}({', '.join(arguments)})"

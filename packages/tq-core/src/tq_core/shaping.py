@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from tq_core.codec import Codec, Segment, spans
+from tq_core.codec import Segment, ShapedCodec, spans
 from tq_core.rotation import random_rotation
 
 STATISTICS_DAMPING = 0.01
-FEEDBACK_DAMPING = 0.05
+FEEDBACK_DAMPING = {1: 0.3, 2: 0.1, 3: 0.05, 4: 0.03}
+"""By bits. Coarse codebooks have little room for fed-forward errors, so they get less feedback."""
 WHITENING = 0.25
 """Balanced coordinates are scaled by their variance to the minus this power. 0.5 would be optimal
 for vectors that follow the statistics exactly; less is safer for those that do not."""
@@ -35,12 +36,22 @@ class Statistics:
             raise ValueError("the statistics hold NaN or infinity")
 
     @classmethod
-    def measure(cls, samples: torch.Tensor, metric: torch.Tensor) -> "Statistics":
-        """From `samples [heads, n, dim]`; the result is float32, on the CPU."""
-        mean = samples.float().mean(1)
+    def measure(
+        cls, samples: torch.Tensor, metric: torch.Tensor, weights: torch.Tensor | None = None
+    ) -> "Statistics":
+        """From `samples [heads, n, dim]` with `weights [heads, n]`. The result is on the CPU."""
+        samples = samples.float()
+        weights = torch.ones_like(samples[..., 0]) if weights is None else weights
+        shares = (weights / weights.sum(1, keepdim=True))[..., None]
+        mean = (samples * shares).sum(1)
         centred = samples - mean[:, None]
-        covariance = centred.mT @ centred / samples.shape[1]
+        covariance = (centred * shares).mT @ centred
         return cls(mean.cpu(), covariance.cpu(), metric.float().cpu())
+
+    def cost(self) -> float:
+        """What errors as large as the vectors would cost once they are balanced, over all heads."""
+        squares = torch.linalg.eigvals(self.covariance.double() @ self.metric.double()).real
+        return (squares.clamp_min(0).sqrt().sum(1).square().sum() / self.mean.shape[1]).item()
 
     @classmethod
     def pool(cls, parts: Sequence["Statistics"]) -> "Statistics":
@@ -64,13 +75,15 @@ def _damped_factor(matrix: torch.Tensor) -> torch.Tensor:
     return torch.linalg.cholesky(matrix + damping.diag_embed())
 
 
-def fit_codec(statistics: Statistics, segments: Sequence[Segment], seed: int = 0) -> Codec:
+def fit_codec(statistics: Statistics, segments: Sequence[Segment], seed: int = 0) -> ShapedCodec:
     """A codec whose segments take the directions in falling order of importance."""
     dim = statistics.mean.shape[1]
     if (width := sum(segment.width for segment in segments)) != dim:
         raise ValueError(
             f"the segments are {width} wide in all, but the vectors have {dim} entries"
         )
+    if any(segment.bits not in FEEDBACK_DAMPING for segment in segments):
+        raise ValueError(f"a shaped segment has 1 to 4 bits: {list(segments)}")
     # Balancing, as in Moore's balanced realisations (1981): covariance and metric both become
     # diag(spectrum). Partial whitening then moves some of the spectrum from one to the other.
     spread, felt = _damped_factor(statistics.covariance), _damped_factor(statistics.metric)
@@ -83,10 +96,10 @@ def fit_codec(statistics: Statistics, segments: Sequence[Segment], seed: int = 0
     for segment, span in spans(segments):
         rotation = random_rotation(segment.width, seed).double()
         metric = _normalised(rotation.T @ (weights[:, span, None] * rotation))
-        metric += FEEDBACK_DAMPING * torch.eye(segment.width, device="cpu")
+        metric += FEEDBACK_DAMPING[segment.bits] * torch.eye(segment.width, device="cpu")
         factor = torch.linalg.cholesky(torch.linalg.inv(metric), upper=True)
         feedback[:, span, span] = (factor / factor.diagonal(dim1=1, dim2=2)[..., None]).triu(1)
         analysis[..., span] = basis[..., span] @ rotation
         probe[..., span] = analysis[..., span] @ metric
-    tensors = statistics.mean, analysis, feedback, probe, torch.linalg.inv(analysis)
-    return Codec(tuple(segments), *(tensor.float().contiguous() for tensor in tensors))
+    tensors = statistics.mean, torch.linalg.inv(analysis), analysis, feedback, probe
+    return ShapedCodec(tuple(segments), *(tensor.float().contiguous() for tensor in tensors))

@@ -1,6 +1,7 @@
 """The `tq` command. Commands import their work when they run, which keeps `--help` quick."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -47,3 +48,37 @@ def compare(
         from tq_eval.compare import compare_caches
 
         compare_caches(model, text, preset or ["tq4"], tokens)
+
+
+@app.command()
+def validate() -> None:
+    """Check the paper's claims: distortion, bias, ranking, needles and size."""
+    from tq_eval.validate import validate
+
+    if not validate():
+        raise typer.Exit(1)
+
+
+bench = typer.Typer(no_args_is_help=True, help="Time TurboQuant beside its rivals.")
+app.add_typer(bench, name="bench")
+
+
+@bench.command()
+def search(
+    text: Annotated[
+        list[Path] | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="UTF-8 files.", show_default="Python's manual"
+        ),
+    ] = None,
+    sentences: Annotated[
+        int, typer.Option(min=400, max=1 << 20, help="At most this many.")
+    ] = 12000,
+) -> None:
+    """Nearest-neighbour search beside faiss, on all-MiniLM-L6-v2 embeddings."""
+    with _plain_errors():
+        if not importlib.util.find_spec("faiss"):
+            raise ValueError("this needs faiss: install faiss-cpu")
+        from tq_eval.bench.search import bench_search
+
+        bench_search(text or [], sentences)

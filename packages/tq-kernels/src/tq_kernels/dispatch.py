@@ -1,4 +1,7 @@
-"""The two entry points. They validate, and the device picks the implementation."""
+"""The two entry points. They validate, and the device picks the implementation.
+
+The baseline codecs use the twin where no kernel implements them, and so wait for the device.
+"""
 
 import functools
 import importlib
@@ -6,6 +9,8 @@ from types import ModuleType
 
 import torch
 
+from tq_core import Codec, ShapedCodec
+from tq_kernels import twin
 from tq_kernels.paged import Batch, LayerCache, check_tensor
 
 _MAX_SPLIT_ROWS = 1 << 16
@@ -37,7 +42,8 @@ def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batc
     """Encode the step's `[tokens, kv_heads, dim]` keys and values into `cache`'s three pools."""
     _check_step(key, value, cache, batch)
     if batch.max_query_len:
-        _implementation(key.device).store(key, value, cache, batch)
+        fused = isinstance(cache.keys, ShapedCodec) and isinstance(cache.values, ShapedCodec)
+        (_implementation(key.device) if fused else twin).store(key, value, cache, batch)
 
 
 def attend(
@@ -66,11 +72,13 @@ def attend(
     else:
         check_tensor("out", out, shape, key.dtype, cache)
     if batch.max_query_len:
-        _implementation(key.device).attend(query, key, value, cache, batch, scale, out)
+        fused = all(s.scales == 1 for s in cache.keys.segments + cache.values.segments)
+        (_implementation(key.device) if fused else twin).attend(
+            query, key, value, cache, batch, scale, out
+        )
     return out
 
 
-def scratch_bytes(query: torch.Tensor, value: torch.Tensor) -> int:
-    """An upper bound on the memory that `attend` allocates for tensors of these shapes."""
-    rows, key_dim, value_dim = query.shape[0] * query.shape[1], query.shape[2], value.shape[2]
-    return rows * 2 * key_dim + (rows + _MAX_SPLIT_ROWS) * 4 * (value_dim + 16)
+def scratch_bytes(rows: int, keys: Codec, values: Codec) -> int:
+    """An upper bound on what `attend` allocates on a GPU for `rows`, tokens times query heads."""
+    return rows * (2 * keys.width + 4) + (rows + _MAX_SPLIT_ROWS) * 4 * (values.width + 1)

@@ -24,7 +24,7 @@ from tq_core.codec import spans
 
 PAGE_TOKENS = 64
 PAIR_BYTES = 4 * PAGE_TOKENS
-MAX_SEGMENTS = 2
+MAX_SEGMENTS = 4
 MAX_WIDTH = 512
 WIDTH_MULTIPLE = 16
 
@@ -91,7 +91,7 @@ class Placement(NamedTuple):
     token_stride: int
     byte_stride: int
     scale_offset: int
-    """The pair of scales of token 0; later tokens follow every four bytes."""
+    """The pair that holds token 0's first scale; later tokens follow every four bytes."""
     scale_half: int
 
 
@@ -115,7 +115,7 @@ class PageLayout:
 
     @functools.cached_property
     def token_bytes(self) -> int:
-        pairs = (len(self.keys) + len(self.values) + 1) // 2
+        pairs = (_scales(self.keys + self.values) + 1) // 2
         return _code_bytes(self.keys + self.values) + 4 * pairs
 
     @property
@@ -128,7 +128,7 @@ class PageLayout:
 
     @functools.cached_property
     def value_placements(self) -> tuple[Placement, ...]:
-        return self._place(self.values, 0, len(self.keys), token_major=False)
+        return self._place(self.values, 0, _scales(self.keys), token_major=False)
 
     def _place(
         self, segments: tuple[Segment, ...], bytes_before: int, first_scale: int, token_major: bool
@@ -136,7 +136,7 @@ class PageLayout:
         scales = PAGE_TOKENS * _code_bytes(self.keys + self.values)
         placements = []
         for i, (segment, span) in enumerate(spans(segments)):
-            pair, half = divmod(first_scale + i, 2)
+            pair, half = divmod(first_scale + _scales(segments[:i]), 2)
             placements.append(
                 Placement(
                     width=segment.width,
@@ -154,3 +154,7 @@ class PageLayout:
 
 def _code_bytes(segments: tuple[Segment, ...]) -> int:
     return sum(segment.code_bytes for segment in segments)
+
+
+def _scales(segments: tuple[Segment, ...]) -> int:
+    return sum(segment.scales for segment in segments)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from tq_core import Codec
-from tq_kernels.layout import PAGE_TOKENS, Placement, from_planes, to_planes
+from tq_core import Codec, Segment
+from tq_kernels.layout import PAGE_TOKENS, PAIR_BYTES, Placement, from_planes, to_planes
 from tq_kernels.paged import Batch, LayerCache
 
 SLAB_TOKENS = 512
@@ -37,15 +37,16 @@ def _slots(
 
 
 def _page_bytes(
-    place: Placement, table: torch.Tensor, positions: torch.Tensor
+    segment: Segment, place: Placement, table: torch.Tensor, positions: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each position's block, and the offsets of its code bytes and of its scale's two bytes."""
+    """Each position's block, and the offsets of its code bytes and of its scales' bytes."""
     slot = positions[:, None] % PAGE_TOKENS
-    byte = torch.arange(place.width * place.bits // 8, device=positions.device)
+    code = torch.arange(segment.code_bytes, device=positions.device)
+    scale = torch.arange(2 * segment.scales, device=positions.device) + 2 * place.scale_half
     return (
         table[positions // PAGE_TOKENS, None],
-        place.offset + slot * place.token_stride + byte * place.byte_stride,
-        place.scale_offset + 4 * slot + 2 * place.scale_half + byte[:2],
+        place.offset + slot * place.token_stride + code * place.byte_stride,
+        place.scale_offset + 4 * slot + scale // 4 * PAIR_BYTES + scale % 4,
     )
 
 
@@ -59,8 +60,8 @@ def read_pages(cache: LayerCache, table: torch.Tensor, positions: torch.Tensor) 
     pages, decoded = cache.pages.transpose(0, 1), []
     for codec, placements in _sides(cache):
         codes, scales = [], []
-        for place in placements:
-            blocks, code_bytes, scale_bytes = _page_bytes(place, table, positions)
+        for segment, place in zip(codec.segments, placements, strict=True):
+            blocks, code_bytes, scale_bytes = _page_bytes(segment, place, table, positions)
             codes.append(from_planes(pages[:, blocks, code_bytes], place.bits))
             scales.append(pages[:, blocks, scale_bytes].contiguous().view(torch.bfloat16))
         decoded.append(codec.decode(torch.cat(codes, -1), torch.cat(scales, -1)))
@@ -74,8 +75,11 @@ def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batc
         positions = torch.arange(start, end, device=key.device)
         for x, (codec, placements) in zip((key, value), _sides(cache), strict=True):
             codes, scales = codec.encode(x[rows].transpose(0, 1))
-            for place, scale in zip(placements, scales.split(1, -1), strict=True):
-                blocks, code_bytes, scale_bytes = _page_bytes(place, batch.page_table[i], positions)
+            by_segment = scales.split([segment.scales for segment in codec.segments], -1)
+            for segment, place, scale in zip(codec.segments, placements, by_segment, strict=True):
+                blocks, code_bytes, scale_bytes = _page_bytes(
+                    segment, place, batch.page_table[i], positions
+                )
                 own = codes.narrow(-1, place.start, place.width)
                 pages[:, blocks, code_bytes] = to_planes(own, place.bits)
                 pages[:, blocks, scale_bytes] = scale.contiguous().view(torch.uint8)

@@ -1,7 +1,6 @@
 """The attention backend for MHA and GQA."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -109,11 +108,10 @@ class PlainAttentionImpl(AttentionImpl):
 
 
 class TurboQuantImpl(PlainAttentionImpl):
-    """The worker sets `codecs` and `num_sinks` after loading, and `capture` while it calibrates."""
+    """The worker sets `codecs` and `num_sinks` after loading."""
 
     codecs: LayerCodecs
     num_sinks: int
-    capture: Callable[..., torch.Tensor] | None = None
 
     def forward(
         self,
@@ -126,11 +124,10 @@ class TurboQuantImpl(PlainAttentionImpl):
         output: torch.Tensor,
         **_: Any,
     ) -> torch.Tensor:
-        if self.capture:
-            return output.copy_(self.capture(query, key, value, self.scale))
         if attn_metadata is None:
             # vLLM is measuring peak memory, which must include the kernels' scratch.
-            query.new_empty(tq_kernels.scratch_bytes(query, value), dtype=torch.uint8)
+            scratch = tq_kernels.scratch_bytes(len(query) * self.num_heads, *self.codecs)
+            query.new_empty(scratch, dtype=torch.uint8)
             return output.zero_()
         context = get_forward_context()
         names = layer.layer_name + RECENT_SUFFIX, layer.layer_name + SINKS_SUFFIX

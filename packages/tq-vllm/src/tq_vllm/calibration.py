@@ -1,6 +1,6 @@
 """Calibrate with the model that the worker has just loaded, before any page exists."""
 
-import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,14 +10,15 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from tq_cache import Profile
 from tq_cache.calibration import cached_profile
-from tq_cache.capture import Recorder, calibration_sample
+from tq_cache.capture import Recorder
 from tq_cache.identity import Identity
+from tq_cache.sample import calibration_sample
 
 
 def find_profile(
-    config: VllmConfig, model: torch.nn.Module, layers: list[Any], path: str | None
+    config: VllmConfig, model: torch.nn.Module, layers: dict[int, Any], path: str | None
 ) -> tuple[Profile, str]:
-    """The profile, with layers numbered by their place in `layers`, and where it came from."""
+    """The profile of the attention `layers`, by number, and where it came from."""
     model_config = config.model_config
     settings = {
         **model_config.hf_text_config.to_dict(),
@@ -30,10 +31,12 @@ def find_profile(
     device = next(model.parameters()).device
 
     def run(ids: torch.Tensor, positions: torch.Tensor, recorder: Recorder) -> None:
+        usual = {number: layer.impl for number, layer in layers.items()}
         try:
-            for number, layer in enumerate(layers):
-                owner = owners.get(layer, layer)
-                layer.impl.capture = functools.partial(_record, recorder, number, owner)
+            for number, layer in layers.items():
+                layer.impl = _Recording(
+                    recorder, number, owners.get(layer, layer), layer.impl.scale
+                )
             with set_forward_context(
                 None, config, ids.numel(), slot_mapping={}, skip_compiled=True
             ):
@@ -44,8 +47,8 @@ def find_profile(
                     inputs_embeds=None,
                 )
         finally:
-            for layer in layers:
-                layer.impl.capture = None
+            for number, layer in layers.items():
+                layer.impl = usual[number]
 
     tokenizer = cached_tokenizer_from_config(model_config)
     sample = calibration_sample(
@@ -56,14 +59,16 @@ def find_profile(
     return cached_profile(identity, sample, run)
 
 
-def _record(
-    recorder: Recorder,
-    number: int,
-    owner: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    scale: float,
-) -> torch.Tensor:
-    query, key, value = (x.unflatten(0, (2, -1)).transpose(1, 2) for x in (query, key, value))
-    return recorder.attend(number, owner, query, key, value, scale).transpose(1, 2).flatten(0, 1)
+@dataclass
+class _Recording:
+    """Takes the place of a layer's attention implementation, whatever its backend."""
+
+    recorder: Recorder
+    number: int
+    owner: torch.nn.Module
+    scale: float
+
+    def forward(self, layer: Any, *tensors: Any, output: torch.Tensor, **_: Any) -> None:
+        query, key, value = (x.unflatten(0, (2, -1)).transpose(1, 2) for x in tensors[:3])
+        result = self.recorder.attend(self.number, self.owner, query, key, value, self.scale)
+        output.copy_(result.transpose(1, 2).flatten(0, 1))

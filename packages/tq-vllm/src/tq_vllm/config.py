@@ -44,7 +44,6 @@ def _conflicts(config: VllmConfig) -> Iterator[tuple[object, str]]:
         config.attention_config,
     )
     yield attention.backend or attention.backend_per_kind, "--attention-backend"
-    yield cache.kv_cache_dtype_skip_layers, "--kv-cache-dtype-skip-layers"
     yield cache.kv_offloading_size, "--kv-offloading-size"
     yield config.kv_transfer_config, "--kv-transfer-config"
     yield config.lora_config, "--enable-lora"
@@ -63,7 +62,9 @@ def configure(config: VllmConfig) -> None:
     """Refuse what is unsupported, and have the worker calibrate once it has loaded the model."""
     if (model := config.model_config) is None:
         return
-    read_options(config)
+    flagged = config.cache_config.kv_cache_dtype_skip_layers
+    skipped = {*flagged, *map(str, read_options(config).preset.skip_layers)}
+    config.cache_config.kv_cache_dtype_skip_layers = sorted(skipped)
     for given, flag in _conflicts(config):
         if given:
             raise unsupported(flag, "Remove that flag, or use another --kv-cache-dtype")

@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
 )
 
+from tq_cache import PRESETS
 from tq_kernels import Batch
 from tq_vllm.config import read_options
 
@@ -54,7 +55,15 @@ class Metadata:
 
 
 class Builder(AttentionMetadataBuilder):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    @classmethod
+    def get_cudagraph_support(
+        cls, vllm_config: VllmConfig, kv_cache_spec: Any
+    ) -> AttentionCGSupport:
+        """The baseline presets encode in PyTorch, which reads lengths on the host."""
+        preset = PRESETS.get(vllm_config.cache_config.cache_dtype)
+        if preset and preset.method == "shaped":
+            return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        return AttentionCGSupport.NEVER
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

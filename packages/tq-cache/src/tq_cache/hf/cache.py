@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 
 import torch
 from transformers import Cache, PreTrainedModel
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 from tq_cache.hf.calibration import prepare
 from tq_cache.hf.routing import Attend, RoutedCache, unsupported, wrap_forward
 from tq_cache.hf.step import Padding, Step
 from tq_cache.presets import get_preset
-from tq_cache.profile import StrPath
 from tq_cache.store import Store
+from tq_core.storage import StrPath
 
 
 class TurboQuantCache(Cache, RoutedCache):
@@ -24,7 +24,8 @@ class TurboQuantCache(Cache, RoutedCache):
 
     The first cache of a model calibrates it, unless `profile` names a saved profile. `tokenizer`
     is needed only if there is none at the model's `name_or_path`. `options` replace the preset's
-    settings, such as `window` and `sinks`. Raises `ValueError` for an unsupported model.
+    settings: `key_bits`, `value_bits`, `window`, `sinks` and `skip_layers`.
+    Raises `ValueError` for an unsupported model.
     """
 
     def __init__(
@@ -41,13 +42,17 @@ class TurboQuantCache(Cache, RoutedCache):
         self._decoder = weakref.ref(model.get_decoder())
         self._padding, self._store = Padding(), Store(self._codecs, self.preset)
         self._step: Step | None = None
-        super().__init__(layers=[_Layer(self._padding) for _ in self.profile.layers])
+        self._skipped = {number: DynamicLayer() for number in self.preset.skip_layers}
+        layers = [self._skipped.get(n) or _Layer(self._padding) for n in self.profile.layers]
+        super().__init__(layers=layers)
         wrap_forward(model.get_decoder())
 
     @property
     def nbytes(self) -> int:
         """All that this cache holds: codes, scales, spare room, exact tokens and padding marks."""
-        return self._store.nbytes + self._padding.nbytes
+        exact = (x for s in self._skipped.values() if s.is_initialized for x in (s.keys, s.values))
+        held = sum(tensor.untyped_storage().nbytes() for tensor in exact)
+        return self._store.nbytes + self._padding.nbytes + held
 
     @property
     def profile_nbytes(self) -> int:
@@ -62,21 +67,36 @@ class TurboQuantCache(Cache, RoutedCache):
     def step(self, decoder: torch.nn.Module, attention_mask: Any) -> Iterator[Attend]:
         if decoder is not self._decoder():
             raise _wrong_model()
-        step = self._step = Step(self._store, self._padding, attention_mask)
+        step = self._step = Step(self._store, self._padding, attention_mask, self._skipped.keys())
         try:
             yield step.attend
+            if step.layers_done != len(self.layers):
+                raise unsupported("a forward pass that leaves out layers")
+            step.commit()
         finally:
             self._step = None
-        if step.layers_done != len(self.layers):
-            raise unsupported("a forward pass that skips layers")
-        step.commit()
+            self._trim_skipped()
+
+    def _trim_skipped(self) -> None:
+        for layer in self._skipped.values():
+            if not self._padding.length:
+                layer.reset()
+            elif excess := layer.get_seq_length() - self._padding.length:
+                layer.crop(-excess)
 
     def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *_: Any,
+        **__: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns only the new tokens: attention itself reads the history and stores them."""
+        """A compressed layer gets only the new tokens back: attention reads and stores the rest."""
         if self._step is None:
             raise _wrong_model()
+        if layer_idx in self._skipped:
+            key_states, value_states = self._skipped[layer_idx].update(key_states, value_states)
         self._step.offered = key_states
         return key_states, value_states
 
@@ -84,12 +104,15 @@ class TurboQuantCache(Cache, RoutedCache):
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes a negative count of tokens, not {tokens_to_remove}")
         self._store.crop(self._padding.crop(-int(tokens_to_remove), len(self._store.lengths)))
+        self._trim_skipped()
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._padding.length:
             rows = torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()].tolist()
             self._store.select(rows)
             self._padding.select(rows)
+            for layer in self._skipped.values():
+                layer.batch_select_indices(rows)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -100,6 +123,7 @@ class TurboQuantCache(Cache, RoutedCache):
     def reset(self) -> None:
         self._padding.crop(self._padding.length, 0)
         self._store = Store(self._codecs, self.preset)
+        self._trim_skipped()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TurboQuantCache":
         """For reusing a prompt. Copies share the profile and the codecs."""

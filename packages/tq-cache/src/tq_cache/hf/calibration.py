@@ -11,12 +11,14 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
 from tq_cache.calibration import cached_profile
-from tq_cache.capture import Encoder, Recorder, calibration_sample
+from tq_cache.capture import Recorder
 from tq_cache.codecs import LayerCodecs, fit_codecs
 from tq_cache.hf.routing import routed, unsupported
 from tq_cache.identity import Identity, relevant_settings
 from tq_cache.presets import Preset
-from tq_cache.profile import Profile, StrPath
+from tq_cache.profile import Profile
+from tq_cache.sample import Encoder, calibration_sample
+from tq_core.storage import StrPath
 from tq_kernels import check_device
 
 logger = logging.getLogger(__name__)

@@ -1,8 +1,10 @@
 """One forward pass: from transformers' padded rows to the store's ragged sequences and back."""
 
+from collections.abc import Container
 from typing import Any, NoReturn
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from tq_cache.hf.routing import unsupported
 from tq_cache.store import Store
@@ -67,7 +69,10 @@ class _NoGradient(torch.autograd.Function):
 
 
 class Step:
-    def __init__(self, store: Store, padding: Padding, attention_mask: Any) -> None:
+    def __init__(
+        self, store: Store, padding: Padding, attention_mask: Any, skipped: Container[int]
+    ) -> None:
+        self._skipped = skipped
         self._store, self._padding, self._mask = store, padding, attention_mask
         self._real: torch.Tensor | None = None
         self._kept: torch.Tensor | None = None
@@ -83,6 +88,9 @@ class Step:
         batch, heads, tokens, _ = query.shape
         if not self.layers_done:
             self._begin(batch, tokens)
+        self.offered, self.layers_done = None, self.layers_done + 1
+        if module.layer_idx in self._skipped:
+            return self._attend_exactly(query, key, value, scale)
         # Under autocast RoPE may leave queries and keys wider than values.
         q, k, v = (self._ragged(x.detach().to(value.dtype)) for x in (query, key, value))
         output = self._store.attend(module.layer_idx, q, k, v, scale)
@@ -91,7 +99,6 @@ class Step:
             output = padded.index_copy_(0, self._kept.to(output.device), output)
         if query.requires_grad or key.requires_grad or value.requires_grad:
             output = _NoGradient.apply(output, query, key, value)
-        self.offered, self.layers_done = None, self.layers_done + 1
         return output.view(batch, tokens, heads, -1)
 
     def commit(self) -> None:
@@ -105,6 +112,20 @@ class Step:
         if self._real is not None and not (new := self._real[:, -tokens:]).all():
             self._kept, counts = new.flatten().nonzero()[:, 0], new.sum(1).tolist()
         self._store.begin(counts)
+
+    def _attend_exactly(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        """`key` and `value` hold the whole padded history. Padding attends to itself alone."""
+        columns = torch.arange(key.shape[2], device=key.device)
+        own = columns[-self._tokens :, None]
+        visible = columns <= own
+        if self._real is not None:
+            visible = visible & (self._real.to(key.device)[:, None, None] | (columns == own))
+        output = scaled_dot_product_attention(
+            query, key, value, visible, scale=scale, enable_gqa=True
+        )
+        return output.transpose(1, 2)
 
     def _ragged(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.transpose(1, 2).flatten(0, 1)

@@ -1,7 +1,7 @@
 """The fused store: centre, map, round with feedback, pack, and copy the exact tokens."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,8 +33,16 @@ class _Scratch(NamedTuple):
     stride: int
 
 
+class _Encoder(NamedTuple):
+    analysis: int
+    feedback: int
+    probe: int
+
+
 class _Job(NamedTuple):
     scratch: _Scratch
+    key_encoder: _Encoder
+    value_encoder: _Encoder
     key: Rows
     value: Rows
     step: Step
@@ -48,12 +56,18 @@ class _Job(NamedTuple):
 _JOB = job_type(_Job)
 
 
+def _encoder(codec: Any) -> _Encoder:
+    return _Encoder(codec.analysis.data_ptr(), codec.feedback.data_ptr(), codec.probe.data_ptr())
+
+
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
     threads, described = torch.get_num_threads(), memory.describe(cache, batch)
     longest = max(max(side.dim, side.width) for side in described[1:3])
     scratch = memory.empty(threads, _SCRATCH_VECTORS * longest)
     job = _Job(
         _Scratch(scratch.data_ptr(), scratch.shape[1]),
+        _encoder(cache.keys),
+        _encoder(cache.values),
         memory.rows(key),
         memory.rows(value),
         *described,
@@ -88,8 +102,19 @@ def _store_token(
 ) -> None:
     k, v = memory.row_at(job.key, row, head), memory.row_at(job.value, row, head)
     page = memory.block_at(job.pages, seq, head, position // PAGE_TOKENS)
-    _encode(k, job.step.dtype, job.keys, head, page, position % PAGE_TOKENS, scratch)
-    _encode(v, job.step.dtype, job.values, head, page, position % PAGE_TOKENS, scratch)
+    _encode(
+        k, job.step.dtype, job.keys, job.key_encoder, head, page, position % PAGE_TOKENS, scratch
+    )
+    _encode(
+        v,
+        job.step.dtype,
+        job.values,
+        job.value_encoder,
+        head,
+        page,
+        position % PAGE_TOKENS,
+        scratch,
+    )
     key_bytes = job.keys.dim * job.step.itemsize
     for pool, kept in (
         (job.recent, end - position <= job.recent.columns * job.recent.block_tokens),
@@ -109,7 +134,14 @@ def _copy(target: Pointer, source: Pointer, count: int) -> None:
 
 @jit
 def _encode(
-    source: Pointer, dtype: int, side: Side, head: int, page: Pointer, slot: int, scratch: Pointer
+    source: Pointer,
+    dtype: int,
+    side: Side,
+    encoder: _Encoder,
+    head: int,
+    page: Pointer,
+    slot: int,
+    scratch: Pointer,
 ) -> None:
     dim, width = side.dim, side.width
     centred, target, probe = scratch, scratch + dim, scratch + (dim + width)
@@ -117,12 +149,14 @@ def _encode(
     memory.read_floats(centred, source, dim, dtype)
     add_scaled(centred, pointer(side.mean, float32) + head * dim, float32(-1), dim)
     fill_zeros(target, 2 * width)
-    add_product(target, centred, pointer(side.analysis, float32) + head * dim * width, dim, width)
-    add_product(probe, centred, pointer(side.probe, float32) + head * dim * width, dim, width)
+    add_product(
+        target, centred, pointer(encoder.analysis, float32) + head * dim * width, dim, width
+    )
+    add_product(probe, centred, pointer(encoder.probe, float32) + head * dim * width, dim, width)
     for segment in range(side.num_segments):
         place = memory.placement(side, segment)
         first = place.start
-        feedback = pointer(side.feedback, float32) + ((head * width + first) * width + first)
+        feedback = pointer(encoder.feedback, float32) + ((head * width + first) * width + first)
         centred[0] = _round(target + first, probe + first, feedback, width, place, codes)
         memory.write_floats(pointer(centred, uint8), centred, np.int64(16), np.int64(BFLOAT16))
         scales = pointer(page + place.scale_offset, uint16)

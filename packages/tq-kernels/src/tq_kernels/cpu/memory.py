@@ -44,9 +44,6 @@ class Side(NamedTuple):
     dim: int
     width: int
     mean: int
-    analysis: int
-    feedback: int
-    probe: int
     synthesis: int
     placements: int
     num_segments: int
@@ -98,9 +95,6 @@ def _side(codec: Codec, placements: tuple[Placement, ...]) -> Side:
         codec.dim,
         codec.width,
         codec.mean.data_ptr(),
-        codec.analysis.data_ptr(),
-        codec.feedback.data_ptr(),
-        codec.probe.data_ptr(),
         codec.synthesis.data_ptr(),
         _placement_table(placements)[0],
         len(placements),

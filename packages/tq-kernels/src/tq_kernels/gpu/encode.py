@@ -8,8 +8,8 @@ from tq_kernels.gpu.lookup import field_of, parts_of, planes_of, target_rms_of
 from tq_kernels.gpu.memory import (
     PAGE_TOKENS,
     RUN,
+    Encoder,
     Exact,
-    Maps,
     Pages,
     Rows,
     Sequences,
@@ -26,8 +26,8 @@ _REACH = tl.constexpr(tables.REACH)
 def store_tokens(
     key: Rows,
     value: Rows,
-    keys: Maps,
-    values: Maps,
+    keys: Encoder,
+    values: Encoder,
     pages: Pages,
     recent: Exact,
     sinks: Exact,
@@ -90,7 +90,7 @@ def _copy(
 def _encode(
     source: tl.tensor,
     live: tl.tensor,
-    maps: Maps,
+    maps: Encoder,
     head: tl.tensor,
     page: tl.tensor,
     slot: tl.tensor,
@@ -107,7 +107,7 @@ def _encode(
 def _encode_segment(
     source: tl.tensor,
     live: tl.tensor,
-    maps: Maps,
+    maps: Encoder,
     head: tl.tensor,
     page: tl.tensor,
     slot: tl.tensor,

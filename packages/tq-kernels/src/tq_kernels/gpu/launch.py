@@ -14,7 +14,7 @@ from tq_kernels.gpu.coded import attend_pages, map_queries
 from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.encode import store_tokens
 from tq_kernels.gpu.exact import finish_attention
-from tq_kernels.gpu.memory import Exact, Maps, Pages, Rows, Sequences
+from tq_kernels.gpu.memory import Encoder, Exact, Maps, Pages, Rows, Sequences
 from tq_kernels.layout import Placement
 from tq_kernels.paged import Batch, LayerCache
 
@@ -61,7 +61,11 @@ def _rows(tensor: torch.Tensor) -> Rows:
 
 
 def _maps(codec: Codec) -> Maps:
-    return Maps(codec.mean, codec.analysis, codec.feedback, codec.probe, codec.synthesis)
+    return Maps(codec.mean, codec.synthesis)
+
+
+def _encoder(codec: Any) -> Encoder:
+    return Encoder(codec.mean, codec.analysis, codec.feedback, codec.probe)
 
 
 def _describe(cache: LayerCache, batch: Batch) -> tuple[Pages, Exact, Exact, Sequences]:
@@ -94,7 +98,7 @@ def store_launches(
             store_tokens,
             (cdiv(len(key), _STORE_TOKENS), cache.num_kv_heads, 2),
             (
-                *(_rows(key), _rows(value), _maps(cache.keys), _maps(cache.values)),
+                *(_rows(key), _rows(value), _encoder(cache.keys), _encoder(cache.values)),
                 *_describe(cache, batch),
                 *(_nearest(key.device), batch.page_table.stride(0), batch.size),
             ),

@@ -50,13 +50,19 @@ class Sequences(NamedTuple):
 
 
 class Maps(NamedTuple):
-    """A codec's tensors."""
+    """The tensors of a codec that attention needs."""
+
+    mean: Any
+    synthesis: Any
+
+
+class Encoder(NamedTuple):
+    """The tensors of a codec that the store needs."""
 
     mean: Any
     analysis: Any
     feedback: Any
     probe: Any
-    synthesis: Any
 
 
 @triton.constexpr_function

@@ -1,0 +1,36 @@
+"""Spend a mean number of bits where errors cost most."""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+from tq_kernels.layout import FIELDS
+
+_ERROR = {1: 1.2, 2: 0.133, 3: 0.036, 4: 0.0096}
+"""By bits: the squared error of the unbiased quantizer, relative to its input.
+
+One bit is charged twice its 0.571: it gains little from feedback, and its errors are too large
+for their cost to grow only with their square.
+"""
+
+
+def allocate_bits(costs: Sequence[float], sizes: Sequence[int], mean: float) -> list[int]:
+    """Bits for items of `sizes` elements, whose errors count in proportion to `costs`.
+
+    Bits go one at a time to wherever they remove the most error. Costs are estimates, so no item
+    gets more than one bit less than the mean. The result's mean is as near `mean` as fits below it.
+    """
+    least = max(min(FIELDS), math.ceil(mean - 1))
+    bits, spare = [least] * len(costs), (mean - least) * sum(sizes)
+
+    def offer(i: int) -> tuple[float, int]:
+        return costs[i] * (_ERROR[bits[i] + 1] - _ERROR[bits[i]]) / sizes[i], i
+
+    offers = sorted(map(offer, range(len(costs))))
+    while offers:
+        _, i = heapq.heappop(offers)
+        if sizes[i] <= spare:
+            bits[i], spare = bits[i] + 1, spare - sizes[i]
+            if bits[i] < max(FIELDS):
+                heapq.heappush(offers, offer(i))
+    return bits

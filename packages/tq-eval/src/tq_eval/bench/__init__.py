@@ -1,0 +1,1 @@
+"""`tq bench`: speed beside the fastest rival, in one run."""
