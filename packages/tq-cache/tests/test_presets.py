@@ -40,7 +40,7 @@ def test_bits_go_to_the_layer_whose_output_matters(make_model):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.floats(0, 1e6), min_size=1, max_size=30), st.sampled_from([2, 2.5, 3, 3.5, 4]))
 def test_allocation_spends_its_budget_in_order_of_cost(costs, mean):
-    bits = allocate_bits(costs, [64] * len(costs), mean)
+    bits = allocate_bits(costs, [64] * len(costs), [1] * len(costs), mean)
     assert sum(bits) == int(mean * len(costs))
     assert mean - 1 <= min(bits) <= max(bits) <= 4
     for cost, given_bits in zip(costs, bits, strict=True):

@@ -14,9 +14,9 @@ if not ON_GPU:
 def triton_device():
     if ON_GPU:
         return "cuda"
-    import interpreter
+    from tq_kernels.gpu import interpreter
 
-    interpreter.complete()
+    interpreter.start()
     return "cpu"
 
 
@@ -28,7 +28,8 @@ def kernels(request, monkeypatch):
     device = request.getfixturevalue("triton_device")
     if device == "cpu":
         from tq_kernels import dispatch, gpu
+        from tq_kernels.gpu import interpreter
 
         monkeypatch.setattr(dispatch, "_implementation", lambda device: gpu)
-        monkeypatch.setattr(gpu, "inspect_device", lambda device: gpu.device.Gpu(90, 2, True))
+        monkeypatch.setattr(gpu, "inspect_device", lambda device: interpreter.start())
     return torch.device(device)

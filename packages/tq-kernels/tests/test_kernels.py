@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tq_core import Segment
-from tq_kernels import PageLayout, attend, store, twin
+from tq_kernels import PageLayout, Scoring, attend, step, store, twin
 from tq_kernels.synthetic import Problem, Shape
 
 # Queries and weights meet the codes as 8-bit integers (CPU) or bfloat16 (GPU). Either costs well
@@ -30,6 +30,8 @@ SHAPES = {
     "wide-window": Shape.uniform(64, num_sinks=70, window=50),
     "keys-192-values-128": Shape(layout([(192, 4)], [(128, 3)])),
     "three-segments": Shape(layout([(32, 4), (96, 2)], [(128, 2)])),
+    "latent": Shape.latent(16),
+    "latent-3-bit": Shape(replace(layout([(80, 3), (16, 4)], [(80, 3)]), latent=True), 1, 5),
     "eight-segments": Shape(layout(*[[(32, 3), (32, 1), (16, 2), (16, 1)]] * 2)),
     "four-segments": Shape(layout([(48, 3), (16, 1)], [(16, 4), (48, 3)])),
 }
@@ -48,9 +50,9 @@ def with_history(shape, starts, ends, device):
 
 def attention_errors(problem, starts, ends):
     query, key, value, batch = problem.step(starts, ends)
-    out = attend(query, key, value, problem.cache, batch, problem.scale)
+    out = attend(query, key, value, problem.cache, batch, problem.scoring)
     expected = torch.empty_like(out)
-    twin.attend(query, key, value, problem.cache, batch, problem.scale, expected)
+    twin.attend(query, key, value, problem.cache, batch, problem.scoring, expected)
     return relative_errors(out, expected)
 
 
@@ -144,6 +146,47 @@ def test_ragged_batches(kernels, spans):
     check_attention(Shape.uniform(32, num_kv_heads=1, group=3), starts, ends, kernels)
 
 
+@pytest.mark.parametrize(("heads", "bits"), [(32, 2), (128, 4)])
+def test_latent_attention_with_many_heads(kernels, heads, bits):
+    check_attention(Shape.latent(heads, bits, dtype=torch.bfloat16), [130], [131], kernels)
+
+
+@pytest.mark.parametrize("tokens", [2, 4, 8])
+def test_speculative_tokens(kernels, tokens):
+    check_attention(Shape.uniform(128, num_kv_heads=1), [150], [150 + tokens], kernels)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        *({"sliding_window": window} for window in (1, 20, 100, 198)),
+        {"soft_cap": 1.5},
+        {"sink_logits": torch.linspace(-2, 8, 4)},
+        {"sliding_window": 70, "soft_cap": 3.0, "sink_logits": torch.linspace(-2, 3, 4)},
+    ],
+    ids="-".join,
+)
+@pytest.mark.parametrize("new_tokens", [1, 75])
+def test_sliding_windows_soft_caps_and_learned_sinks(kernels, rules, new_tokens):
+    starts, ends = [199, 2], [199 + new_tokens, 3]
+    problem = with_history(Shape.uniform(32, group=2), starts, ends, kernels)
+    placed = {name: x.to(kernels) if torch.is_tensor(x) else x for name, x in rules.items()}
+    problem.scoring = Scoring(0.2, **placed)
+    freed = max(0, 200 - rules.get("sliding_window", 200)) // 64
+    problem.cache.pages[problem.step(starts, ends)[3].page_table[0, :freed].long()] = 0xFF
+    assert attention_errors(problem, starts, ends).max() < TOLERANCE
+
+
+def test_a_step_equals_a_store_and_then_attention(kernels):
+    shape, starts, ends = Shape.uniform(80, num_kv_heads=1, window=20), [100, 2], [101, 9]
+    whole, apart = (with_history(shape, starts, ends, kernels) for _ in range(2))
+    query, key, value, batch = whole.step(starts, ends)
+    store(key, value, apart.cache, batch)
+    expected = attend(query, key, value, apart.cache, batch, apart.scoring)
+    torch.testing.assert_close(step(query, key, value, whole.cache, batch, whole.scoring), expected)
+    assert_same_store(whole.cache, apart.cache, batch)
+
+
 def test_float32_is_exact_while_the_window_covers_everything(kernels):
     problem = with_history(Shape.uniform(64, window=200), [100], [170], kernels)
     assert attention_errors(problem, [100], [170]).max() < 1e-5
@@ -153,10 +196,10 @@ def test_a_slice_of_a_batch_takes_its_own_rows_of_strided_inputs(kernels):
     starts, ends = [60, 100], [63, 102]
     problem = with_history(Shape.uniform(32), starts, ends, kernels)
     *tensors, batch = problem.step(starts, ends)
-    whole = attend(*tensors, problem.cache, batch, problem.scale)
+    whole = attend(*tensors, problem.cache, batch, problem.scoring)
     fused = torch.cat(tensors, 1)[3:].split([x.shape[1] for x in tensors], 1)
     sliced = {name: x[1:] for name, x in vars(batch).items() if isinstance(x, torch.Tensor)}
-    part = attend(*fused, problem.cache, replace(batch, **sliced), problem.scale)
+    part = attend(*fused, problem.cache, replace(batch, **sliced), problem.scoring)
     assert relative_errors(part, whole[3:]).max() < TOLERANCE
 
 
@@ -166,10 +209,10 @@ def test_extreme_values_survive_store_and_attention(kernels, magnitude):
     problem.cache.values.mean.zero_()
     problem.values[0] *= magnitude
     query, key, value, batch = problem.step([0], [49])
-    exact = attend(query, key, value, problem.cache, batch, problem.scale)[-1:]
+    exact = attend(query, key, value, problem.cache, batch, problem.scoring)[-1:]
     store(key, value, problem.cache, batch)
     *tensors, batch = problem.step([48], [49])
-    coded = attend(*tensors, problem.cache, batch, problem.scale)
+    coded = attend(*tensors, problem.cache, batch, problem.scoring)
     assert (coded - exact).norm() <= 0.2 * exact.norm()
 
 
@@ -203,22 +246,24 @@ def test_mismatched_tensors_are_refused(damage, message):
     problem = Problem(Shape.uniform(32), [5])
     *tensors, batch = problem.step([0], [5])
     with pytest.raises(ValueError, match=message):
-        attend(*damage(*tensors), problem.cache, batch, 1.0)
+        attend(*damage(*tensors), problem.cache, batch, problem.scoring)
 
 
 @pytest.mark.parametrize("new_tokens", [1, 4])
 def test_launches_replay_with_other_lengths(triton_device, new_tokens):
     """On a GPU as a CUDA graph; in the interpreter, the same launches with the same arguments."""
-    from tq_kernels.gpu import inspect_device, launch
-    from tq_kernels.gpu.device import Gpu
+    from tq_kernels.gpu import inspect_device, interpreter, launch
 
     starts = [300, 70]
     ends = [start + new_tokens for start in starts]
-    problem = with_history(Shape.uniform(32, num_kv_heads=1), starts, ends, triton_device)
+    problem = Problem(Shape.uniform(32, num_kv_heads=1, window=20), ends, triton_device)
     *tensors, batch = problem.step([0, 0], [new_tokens] * 2)
     out = torch.empty_like(tensors[0])
-    gpu = inspect_device(out.device) if out.is_cuda else Gpu(90, 2, True)
-    launches = launch.attend_launches(*tensors, problem.cache, batch, problem.scale, out, gpu)
+    gpu = inspect_device(out.device) if out.is_cuda else interpreter.start()
+    launches = launch.attend_launches(
+        *tensors, problem.cache, batch, problem.scoring, out, gpu=gpu, store=True
+    )
+    assert len(launches) == 3
     replay = functools.partial(launch.run, launches, out.device)
     replay()
     if out.is_cuda:
@@ -226,6 +271,8 @@ def test_launches_replay_with_other_lengths(triton_device, new_tokens):
             replay()
         replay = graph.replay
 
+    _, key, value, history = problem.step([0, 0], starts)
+    twin.store(key, value, problem.cache, history)
     *later_tensors, later = problem.step(starts, ends)
     for old, new in zip(
         [*tensors, batch.seq_lens, batch.exact_starts],
@@ -235,5 +282,5 @@ def test_launches_replay_with_other_lengths(triton_device, new_tokens):
         old.copy_(new)
     replay()
     expected = torch.empty_like(out)
-    twin.attend(*later_tensors, problem.cache, later, problem.scale, expected)
+    twin.attend(*later_tensors, problem.cache, later, problem.scoring, expected)
     assert relative_errors(out, expected).max() < TOLERANCE

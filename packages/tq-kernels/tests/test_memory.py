@@ -19,9 +19,9 @@ def test_extra_memory_is_the_same_for_a_4k_and_a_128k_history(new_tokens):
     def measure(length):
         problem = Problem(Shape.uniform(32, num_kv_heads=1, group=2), [length])
         query, key, value, batch = problem.step([length - new_tokens], [length])
-        step = query, key, value, problem.cache, batch, problem.scale, torch.empty_like(query)
+        step = query, key, value, problem.cache, batch, problem.scoring, torch.empty_like(query)
         on_cpu = allocated_by(lambda: attend(*step))
-        on_gpu = allocated_by(lambda: attend_launches(*step, Gpu(90, 132, True)))
+        on_gpu = allocated_by(lambda: attend_launches(*step, gpu=Gpu(90, 132, True)))
         assert min(on_cpu, on_gpu) > 0
         assert on_gpu <= scratch_bytes(2 * new_tokens, problem.cache.keys, problem.cache.values)
         return on_cpu, on_gpu

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-import platformdirs
 import torch
 
 from tq_cache.capture import Recorder
@@ -26,8 +25,8 @@ logger = logging.getLogger(__name__)
 
 
 def profile_directory() -> Path:
-    named = os.environ.get("TQ_CACHE_DIR")
-    return Path(named).expanduser() if named else platformdirs.user_cache_path("turboquant")
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("TQ_CACHE_DIR") or caches / "turboquant").expanduser()
 
 
 def cached_profile(identity: Identity, sample: Sample, run: Forward) -> tuple[Profile, str]:

@@ -69,7 +69,9 @@ def _shaped_bits(sides: dict[_Side, Statistics], preset: Preset) -> dict[_Side, 
     free = [name for name in sides if name not in bits]
     costs = [sides[name].cost() for name in free]
     sizes = [sides[name].mean.numel() for name in free]
-    return bits | dict(zip(free, allocate_bits(costs, sizes, preset.bits), strict=True))
+    # Softmax exponentiates a key's error. At one bit that costs far more than its square predicts.
+    floors = [2 if name[1] == _KEYS else 1 for name in free]
+    return bits | dict(zip(free, allocate_bits(costs, sizes, floors, preset.bits), strict=True))
 
 
 def _outlier_sets(dim: int, bits: float) -> list[Segment]:

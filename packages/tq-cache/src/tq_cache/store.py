@@ -10,7 +10,7 @@ import torch
 import tq_kernels
 from tq_cache.codecs import LayerCodecs
 from tq_cache.presets import Preset
-from tq_kernels import PAGE_TOKENS, Batch, LayerCache
+from tq_kernels import PAGE_TOKENS, Batch, LayerCache, Scoring
 
 ROLLBACK_TOKENS = 8
 """The ring buffer exceeds the window by this many tokens. After a longer crop, part of the window
@@ -69,9 +69,12 @@ class Store:
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
     ) -> torch.Tensor:
-        """Attend, then store. Tensors are `[tokens, heads, dim]`, one sequence after another."""
+        """Store and attend. Tensors are `[tokens, heads, dim]`, one sequence after another."""
         cache, batch = self._with_room(layer, key), self._batch(key.device)
-        output = tq_kernels.attend(query, key, value, cache, batch, scale)
+        if batch.max_query_len <= ROLLBACK_TOKENS:
+            return tq_kernels.step(query, key, value, cache, batch, Scoring(scale))
+        # A longer chunk overwrites the part of the ring that its own queries read.
+        output = tq_kernels.attend(query, key, value, cache, batch, Scoring(scale))
         tq_kernels.store(key, value, cache, batch)
         return output
 

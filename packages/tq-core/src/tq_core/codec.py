@@ -106,6 +106,18 @@ class ShapedCodec(Codec):
     feedback: torch.Tensor
     probe: torch.Tensor
 
+    @classmethod
+    def join(cls, codecs: Sequence["ShapedCodec"]) -> "ShapedCodec":
+        """The codec of vectors that are those of `codecs`, side by side."""
+
+        def diagonal(name: str) -> torch.Tensor:
+            by_head = zip(*(getattr(codec, name) for codec in codecs), strict=True)
+            return torch.stack([torch.block_diag(*blocks) for blocks in by_head])
+
+        segments = tuple(segment for codec in codecs for segment in codec.segments)
+        mean = torch.cat([codec.mean for codec in codecs], 1)
+        return cls(segments, mean, *map(diagonal, ("synthesis", "analysis", "feedback", "probe")))
+
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         centred = x.float() - self.mean[:, None]
         targets, probes = centred @ self.analysis, centred @ self.probe

@@ -1,16 +1,18 @@
 """Fused store and attention over TurboQuant pages."""
 
-from tq_kernels.dispatch import attend, check_device, scratch_bytes, store
+from tq_kernels.dispatch import attend, check_device, scratch_bytes, step, store
 from tq_kernels.layout import PAGE_TOKENS, PageLayout
-from tq_kernels.paged import Batch, LayerCache
+from tq_kernels.paged import Batch, LayerCache, Scoring
 
 __all__ = [
     "PAGE_TOKENS",
     "Batch",
     "LayerCache",
     "PageLayout",
+    "Scoring",
     "attend",
     "check_device",
     "scratch_bytes",
+    "step",
     "store",
 ]

@@ -1,4 +1,4 @@
-"""The two entry points. They validate, and the device picks the implementation.
+"""The entry points. They validate, and the device picks the implementation.
 
 The baseline codecs use the twin where no kernel implements them, and so wait for the device.
 """
@@ -11,7 +11,7 @@ import torch
 
 from tq_core import Codec, ShapedCodec
 from tq_kernels import twin
-from tq_kernels.paged import Batch, LayerCache, check_tensor
+from tq_kernels.paged import Batch, LayerCache, Scoring, check_tensor
 
 _MAX_SPLIT_ROWS = 1 << 16
 """Histories are split only until the device is full, so splits add a bounded number of rows."""
@@ -38,12 +38,41 @@ def _check_step(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch
         raise ValueError(f"{cache.num_sinks} sinks do not fit the {room} slots of sink_table")
 
 
+def _checked_output(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    cache: LayerCache,
+    scoring: Scoring,
+    out: torch.Tensor | None,
+) -> torch.Tensor:
+    heads = query.shape[-2]
+    check_tensor("query", query, (len(key), heads, cache.keys.dim), key.dtype, cache)
+    if heads % cache.num_kv_heads:
+        raise ValueError(f"{heads} query heads cannot share {cache.num_kv_heads} KV heads evenly")
+    if scoring.sink_logits is not None:
+        check_tensor("sink_logits", scoring.sink_logits, (heads,), torch.float32, cache)
+    shape = (len(key), heads, cache.values.dim)
+    if out is None:
+        return query.new_empty(shape)
+    check_tensor("out", out, shape, key.dtype, cache)
+    return out
+
+
+def _storer(cache: LayerCache) -> ModuleType:
+    fused = isinstance(cache.keys, ShapedCodec) and isinstance(cache.values, ShapedCodec)
+    return _implementation(cache.pages.device) if fused else twin
+
+
+def _attender(cache: LayerCache) -> ModuleType:
+    fused = all(segment.scales == 1 for segment in cache.keys.segments + cache.values.segments)
+    return _implementation(cache.pages.device) if fused else twin
+
+
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
     """Encode the step's `[tokens, kv_heads, dim]` keys and values into `cache`'s three pools."""
     _check_step(key, value, cache, batch)
     if batch.max_query_len:
-        fused = isinstance(cache.keys, ShapedCodec) and isinstance(cache.values, ShapedCodec)
-        (_implementation(key.device) if fused else twin).store(key, value, cache, batch)
+        _storer(cache).store(key, value, cache, batch)
 
 
 def attend(
@@ -52,7 +81,7 @@ def attend(
     value: torch.Tensor,
     cache: LayerCache,
     batch: Batch,
-    scale: float,
+    scoring: Scoring,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Causal attention of `query [tokens, heads, key_dim]`, as `[tokens, heads, value_dim]`.
@@ -62,20 +91,31 @@ def attend(
     unless it would overwrite a ring buffer. Rows that belong to no sequence are left untouched.
     """
     _check_step(key, value, cache, batch)
-    heads = query.shape[-2]
-    check_tensor("query", query, (len(key), heads, cache.keys.dim), key.dtype, cache)
-    if heads % cache.num_kv_heads:
-        raise ValueError(f"{heads} query heads cannot share {cache.num_kv_heads} KV heads evenly")
-    shape = (len(key), heads, cache.values.dim)
-    if out is None:
-        out = query.new_empty(shape)
-    else:
-        check_tensor("out", out, shape, key.dtype, cache)
+    out = _checked_output(query, key, cache, scoring, out)
     if batch.max_query_len:
-        fused = all(s.scales == 1 for s in cache.keys.segments + cache.values.segments)
-        (_implementation(key.device) if fused else twin).attend(
-            query, key, value, cache, batch, scale, out
-        )
+        _attender(cache).attend(query, key, value, cache, batch, scoring, out)
+    return out
+
+
+def step(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cache: LayerCache,
+    batch: Batch,
+    scoring: Scoring,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`store`, then `attend`. On a GPU that takes three launches where the two calls take four."""
+    _check_step(key, value, cache, batch)
+    out = _checked_output(query, key, cache, scoring, out)
+    if not batch.max_query_len:
+        return out
+    if (storer := _storer(cache)) is twin:
+        twin.store(key, value, cache, batch)
+        _attender(cache).attend(query, key, value, cache, batch, scoring, out)
+    else:
+        storer.step(query, key, value, cache, batch, scoring, out)
     return out
 
 

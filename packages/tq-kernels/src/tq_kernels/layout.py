@@ -99,8 +99,12 @@ class Placement(NamedTuple):
 class PageLayout:
     keys: tuple[Segment, ...]
     values: tuple[Segment, ...]
+    latent: bool = False
+    """Whether the values are the keys' leading segments, stored once, as in MLA."""
 
     def __post_init__(self) -> None:
+        if self.latent and self.values != self.keys[: len(self.values)]:
+            raise ValueError("latent values must be the keys' leading segments")
         for segments in self.keys, self.values:
             if not 1 <= len(segments) <= MAX_SEGMENTS:
                 raise ValueError(f"a vector has 1 to {MAX_SEGMENTS} segments, not {len(segments)}")
@@ -115,8 +119,8 @@ class PageLayout:
 
     @functools.cached_property
     def token_bytes(self) -> int:
-        pairs = (_scales(self.keys + self.values) + 1) // 2
-        return _code_bytes(self.keys + self.values) + 4 * pairs
+        pairs = (_scales(self.keys + self._own_values) + 1) // 2
+        return _code_bytes(self.keys + self._own_values) + 4 * pairs
 
     @property
     def page_bytes(self) -> int:
@@ -124,16 +128,22 @@ class PageLayout:
 
     @functools.cached_property
     def key_placements(self) -> tuple[Placement, ...]:
-        return self._place(self.keys, _code_bytes(self.values), 0, token_major=True)
+        return self._place(self.keys, _code_bytes(self._own_values), 0, token_major=True)
 
     @functools.cached_property
     def value_placements(self) -> tuple[Placement, ...]:
+        if self.latent:
+            return self.key_placements[: len(self.values)]
         return self._place(self.values, 0, _scales(self.keys), token_major=False)
+
+    @property
+    def _own_values(self) -> tuple[Segment, ...]:
+        return () if self.latent else self.values
 
     def _place(
         self, segments: tuple[Segment, ...], bytes_before: int, first_scale: int, token_major: bool
     ) -> tuple[Placement, ...]:
-        scales = PAGE_TOKENS * _code_bytes(self.keys + self.values)
+        scales = PAGE_TOKENS * _code_bytes(self.keys + self._own_values)
         placements = []
         for i, (segment, span) in enumerate(spans(segments)):
             pair, half = divmod(first_scale + _scales(segments[:i]), 2)

@@ -10,6 +10,9 @@ from tq_kernels.layout import PageLayout
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
+NO_SCORE = -1e30
+"""The softmax peak of a row that has seen nothing. Finite, so that differences are never NaN."""
+
 page_layout = functools.cache(PageLayout)
 
 
@@ -20,6 +23,9 @@ class LayerCache:
     - `pages`: uint8 `[blocks, kv_heads, layout.page_bytes]`. Every token is stored here.
     - `recent` and `sinks`: `[blocks, kv_heads, block_tokens, key_dim + value_dim]` in the model's
       dtype, holding exact copies of the newest tokens and of the first `num_sinks`.
+
+    With `latent`, as in MLA, a value is the leading part of its key and nothing more is stored.
+    `values` is then that part's codec, and `keys` is `ShapedCodec.join([values, rest])`.
     """
 
     keys: Codec
@@ -28,9 +34,10 @@ class LayerCache:
     recent: torch.Tensor
     sinks: torch.Tensor
     num_sinks: int
+    latent: bool = False
 
     def __post_init__(self) -> None:
-        heads, dim = self.num_kv_heads, self.keys.dim + self.values.dim
+        heads, dim = self.num_kv_heads, self.keys.dim + (0 if self.latent else self.values.dim)
         check_tensor("pages", self.pages, (None, heads, self.layout.page_bytes), torch.uint8, self)
         check_tensor("recent", self.recent, (None, heads, None, dim), self.recent.dtype, self)
         check_tensor("sinks", self.sinks, (None, heads, None, dim), self.recent.dtype, self)
@@ -41,7 +48,12 @@ class LayerCache:
 
     @functools.cached_property
     def layout(self) -> PageLayout:
-        return page_layout(self.keys.segments, self.values.segments)
+        return page_layout(self.keys.segments, self.values.segments, self.latent)
+
+    @property
+    def value_offset(self) -> int:
+        """Where the value starts in an exact token."""
+        return 0 if self.latent else self.keys.dim
 
     @functools.cached_property
     def num_kv_heads(self) -> int:
@@ -84,6 +96,26 @@ class Batch:
     @property
     def size(self) -> int:
         return self.seq_lens.shape[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """How products of queries and keys become attention weights.
+
+    Scores are `scale` times the product, then `soft_cap * tanh(score / soft_cap)`. A query sees
+    only its last `sliding_window` tokens, itself included; earlier blocks may have been freed.
+    `sink_logits`, float32 `[heads]`, are learned scores that take weight but have no value.
+    """
+
+    scale: float
+    sliding_window: int | None = None
+    soft_cap: float | None = None
+    sink_logits: torch.Tensor | None = None
+
+    def __post_init__(self) -> None:
+        for name in "sliding_window", "soft_cap":
+            if (value := getattr(self, name)) is not None and not 0 < value < 2**31:
+                raise ValueError(f"{name} must be positive or None, not {value}")
 
 
 Shape = tuple[int | None, ...]

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from tq_core import Codec, Segment, Statistics, fit_codec
+from tq_core import Segment, ShapedCodec, Statistics, fit_codec
 from tq_kernels.layout import PAGE_TOKENS, PageLayout
-from tq_kernels.paged import Batch, LayerCache
+from tq_kernels.paged import Batch, LayerCache, Scoring
 
 _EXACT_BLOCK_TOKENS = 16
 
@@ -23,9 +24,15 @@ class Shape:
     num_sinks: int = 4
 
     @classmethod
-    def uniform(cls, head_dim: int, bits: int = 4, **options: object) -> "Shape":
+    def uniform(cls, head_dim: int, bits: int = 4, **options: Any) -> "Shape":
         segments = (Segment(head_dim, bits),)
-        return cls(PageLayout(segments, segments), **options)  # type: ignore[arg-type]
+        return cls(PageLayout(segments, segments), **options)
+
+    @classmethod
+    def latent(cls, heads: int, bits: int = 4, **options: Any) -> "Shape":
+        """DeepSeek's MLA: a latent of 512 and a RoPE key of 64."""
+        latent, rope = Segment(512, bits), Segment(64, bits)
+        return cls(PageLayout((latent, rope), (latent,), latent=True), 1, heads, **options)
 
 
 class Problem:
@@ -33,19 +40,31 @@ class Problem:
 
     Blocks are shuffled and strided, and every byte starts as part of a NaN, so that reading what
     was never written shows in the result. `queries`, `keys` and `values` hold a tensor a sequence.
+
+    With `history`, that many tokens of each sequence are already there, as random codes, and the
+    tensors hold only the later ones.
     """
 
     def __init__(
-        self, shape: Shape, lengths: Sequence[int], device: str = "cpu", seed: int = 0
+        self,
+        shape: Shape,
+        lengths: Sequence[int],
+        device: str = "cpu",
+        seed: int = 0,
+        history: int = 0,
     ) -> None:
-        self.shape, self.lengths, self.device = shape, list(lengths), device
+        self.shape, self.lengths, self.device, self.history = shape, list(lengths), device, history
         self._generator = torch.Generator().manual_seed(seed)
-        keys, self.keys = self._side(shape.layout.keys)
-        values, self.values = self._side(shape.layout.values)
-        self.scale = keys.dim**-0.5
+        layout = shape.layout
+        keys, self.keys = self._side(layout.keys[len(layout.values) if layout.latent else 0 :])
+        values, self.values = self._side(layout.values)
+        if layout.latent:
+            keys = ShapedCodec.join([values, keys])
+            self.keys = [torch.cat(parts, -1) for parts in zip(self.values, self.keys, strict=True)]
+        self.scoring = Scoring(keys.dim**-0.5)
         heads = shape.num_kv_heads * shape.group
-        self.queries = [self._place(self._normal(n, heads, keys.dim)) for n in lengths]
-        row = (keys.dim + values.dim,)
+        self.queries = [self._place(self._normal(n - history, heads, keys.dim)) for n in lengths]
+        row = (keys.dim + (0 if layout.latent else values.dim),)
         longest = max(lengths)
         pages, self._page_table = self._pool(-(-longest // PAGE_TOKENS), (shape.layout.page_bytes,))
         recent, self._recent_table = self._pool(
@@ -54,7 +73,19 @@ class Problem:
         sinks, self._sink_table = self._pool(
             shape.num_sinks // _EXACT_BLOCK_TOKENS + 1, (_EXACT_BLOCK_TOKENS, *row)
         )
-        self.cache = LayerCache(keys, values, pages, recent, sinks, shape.num_sinks)
+        self.cache = LayerCache(keys, values, pages, recent, sinks, shape.num_sinks, layout.latent)
+        if history:
+            scales = layout.key_placements[0].scale_offset
+            pages.random_()[..., scales:].view(torch.bfloat16).fill_(0.04)
+            recent.normal_()
+            sinks.normal_()
+
+    def last_step(
+        self,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, LayerCache, Batch, Scoring]:
+        """The arguments of `attend` for all that follows the history."""
+        query, key, value, batch = self.step([self.history] * len(self.lengths), self.lengths)
+        return query, key, value, self.cache, batch, self.scoring
 
     def step(
         self, starts: Sequence[int], ends: Sequence[int]
@@ -63,7 +94,12 @@ class Problem:
         spans = list(zip(starts, ends, strict=True))
         counts = [end - start for start, end in spans]
         query, key, value = (
-            torch.cat([x[start:end] for x, (start, end) in zip(tensors, spans, strict=True)])
+            torch.cat(
+                [
+                    x[start - self.history : end - self.history]
+                    for x, (start, end) in zip(tensors, spans, strict=True)
+                ]
+            )
             for tensors in (self.queries, self.keys, self.values)
         )
         batch = Batch(
@@ -86,12 +122,15 @@ class Problem:
     def _integers(self, numbers: Sequence[int]) -> torch.Tensor:
         return torch.tensor(numbers, dtype=torch.int32, device=self.device)
 
-    def _side(self, segments: tuple[Segment, ...]) -> tuple[Codec, list[torch.Tensor]]:
+    def _side(self, segments: tuple[Segment, ...]) -> tuple[ShapedCodec, list[torch.Tensor]]:
         heads, dim = self.shape.num_kv_heads, sum(segment.width for segment in segments)
         mean, spread = self._normal(heads, dim) / 2, (self._normal(heads, dim) / 2).exp()
         readout = self._normal(heads, dim, 2 * dim)
         statistics = Statistics(mean, spread.square().diag_embed(), readout @ readout.mT)
-        vectors = [self._place(self._normal(n, heads, dim) * spread + mean) for n in self.lengths]
+        vectors = [
+            self._place(self._normal(n - self.history, heads, dim) * spread + mean)
+            for n in self.lengths
+        ]
         return fit_codec(statistics, segments).to(self.device), vectors
 
     def _pool(self, columns: int, block: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -7,7 +7,7 @@ import torch
 
 from tq_core import Codec, Segment
 from tq_kernels.layout import PAGE_TOKENS, PAIR_BYTES, Placement, from_planes, to_planes
-from tq_kernels.paged import Batch, LayerCache
+from tq_kernels.paged import NO_SCORE, Batch, LayerCache, Scoring
 
 SLAB_TOKENS = 512
 
@@ -52,11 +52,16 @@ def _page_bytes(
 
 def _sides(cache: LayerCache) -> list[tuple[Codec, tuple[Placement, ...]]]:
     layout = cache.layout
-    return [(cache.keys, layout.key_placements), (cache.values, layout.value_placements)]
+    keys, values = (cache.keys, layout.key_placements), (cache.values, layout.value_placements)
+    return [keys] if cache.latent else [keys, values]
+
+
+def _exact(key: torch.Tensor, value: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+    return key if cache.latent else torch.cat([key, value], -1)
 
 
 def read_pages(cache: LayerCache, table: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """Decoded keys and values side by side: `[positions, kv_heads, key_dim + value_dim]`."""
+    """Decoded tokens, float32 `[positions, kv_heads, dim]`, laid out as exact ones are."""
     pages, decoded = cache.pages.transpose(0, 1), []
     for codec, placements in _sides(cache):
         codes, scales = [], []
@@ -73,7 +78,7 @@ def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batc
     ring_tokens = batch.recent_table.shape[1] * cache.recent.shape[2]
     for i, rows, _, start, end in _sequences(batch):
         positions = torch.arange(start, end, device=key.device)
-        for x, (codec, placements) in zip((key, value), _sides(cache), strict=True):
+        for x, (codec, placements) in zip((key, value), _sides(cache), strict=False):
             codes, scales = codec.encode(x[rows].transpose(0, 1))
             by_segment = scales.split([segment.scales for segment in codec.segments], -1)
             for segment, place, scale in zip(codec.segments, placements, by_segment, strict=True):
@@ -83,7 +88,7 @@ def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batc
                 own = codes.narrow(-1, place.start, place.width)
                 pages[:, blocks, code_bytes] = to_planes(own, place.bits)
                 pages[:, blocks, scale_bytes] = scale.contiguous().view(torch.uint8)
-        exact = torch.cat([key[rows], value[rows]], -1)
+        exact = _exact(key[rows], value[rows], cache)
         for pool, table, kept in (
             (cache.recent, batch.recent_table, positions >= end - ring_tokens),
             (cache.sinks, batch.sink_table, positions < cache.num_sinks),
@@ -92,13 +97,13 @@ def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batc
 
 
 def _slabs(
-    sequence: _Sequence, chunk: torch.Tensor, cache: LayerCache, batch: Batch
+    sequence: _Sequence, chunk: torch.Tensor, cache: LayerCache, batch: Batch, oldest: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """All that a sequence's queries may see, a bounded number of tokens at a time."""
     i, _, exact_start, start, end = sequence
 
     def runs(low: int, high: int) -> Iterator[torch.Tensor]:
-        for first in range(low, high, SLAB_TOKENS):
+        for first in range(max(low, oldest), high, SLAB_TOKENS):
             yield torch.arange(first, min(first + SLAB_TOKENS, high), device=chunk.device)
 
     for positions in runs(0, min(cache.num_sinks, exact_start)):
@@ -117,19 +122,25 @@ def attend(
     value: torch.Tensor,
     cache: LayerCache,
     batch: Batch,
-    scale: float,
+    scoring: Scoring,
     out: torch.Tensor,
 ) -> None:
     for sequence in _sequences(batch):
         rows = sequence.rows
-        queries = query[rows].float().unflatten(1, (cache.num_kv_heads, -1)) * scale
+        queries = query[rows].float().unflatten(1, (cache.num_kv_heads, -1)) * scoring.scale
         own = torch.arange(sequence.start, sequence.end, device=query.device)[:, None, None, None]
-        result, log_total = queries.new_zeros(()), queries.new_full((), -torch.inf)
-        chunk = torch.cat([key[rows], value[rows]], -1)
-        for positions, slab in _slabs(sequence, chunk, cache, batch):
-            keys, values = slab.float().split([cache.keys.dim, cache.values.dim], -1)
+        result, log_total = queries.new_zeros(()), queries.new_full((), NO_SCORE)
+        chunk = _exact(key[rows], value[rows], cache)
+        if scoring.sink_logits is not None:
+            log_total = scoring.sink_logits.view(cache.num_kv_heads, -1, 1)
+        reach = scoring.sliding_window or sequence.end
+        for positions, slab in _slabs(sequence, chunk, cache, batch, sequence.start - reach + 1):
+            keys = slab[..., : cache.keys.dim].float()
+            values = slab.narrow(-1, cache.value_offset, cache.values.dim).float()
             scores = torch.einsum("qhgd,thd->qhgt", queries, keys)
-            scores.masked_fill_(positions > own, -torch.inf)
+            if scoring.soft_cap:
+                scores = scoring.soft_cap * (scores / scoring.soft_cap).tanh()
+            scores.masked_fill_((positions > own) | (positions <= own - reach), -torch.inf)
             merged = torch.logaddexp(log_total, scores.logsumexp(-1, keepdim=True))
             added = torch.einsum("qhgt,thd->qhgd", (scores - merged).exp(), values)
             result, log_total = result * (log_total - merged).exp() + added, merged

@@ -12,7 +12,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 import tq_kernels
 from tq_cache import PRESETS
 from tq_cache.codecs import LayerCodecs
-from tq_kernels import PAGE_TOKENS, LayerCache
+from tq_kernels import PAGE_TOKENS, LayerCache, Scoring
 from tq_kernels.layout import MAX_WIDTH, WIDTH_MULTIPLE
 from tq_kernels.paged import DTYPES
 from tq_vllm.config import unsupported
@@ -134,10 +134,14 @@ class TurboQuantImpl(PlainAttentionImpl):
         recent, sinks = (context.no_compile_layers[name].kv_cache for name in names)
         cache = LayerCache(*self.codecs, kv_cache.flatten(2), recent, sinks, self.num_sinks)
         parts = attn_metadata.parts(*(context.attn_metadata[name] for name in names))
-        # All stores come first: a request may hit a prefix that another computes in this step.
-        for rows, batch in parts:
-            tq_kernels.store(key[rows], value[rows], cache, batch)
-        for rows, batch in parts:
-            tensors = query[rows], key[rows], value[rows]
-            tq_kernels.attend(*tensors, cache, batch, self.scale, output[rows])
+        # A request may hit a prefix that another computes in this step, so all stores come first.
+        (rows, batch), *later = parts
+        for span, other in later:
+            tq_kernels.store(key[span], value[span], cache, other)
+        scoring = Scoring(self.scale)
+        tq_kernels.step(query[rows], key[rows], value[rows], cache, batch, scoring, output[rows])
+        for span, other in later:
+            tq_kernels.attend(
+                query[span], key[span], value[span], cache, other, scoring, output[span]
+            )
         return output

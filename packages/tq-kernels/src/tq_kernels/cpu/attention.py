@@ -16,11 +16,12 @@ from tq_kernels.cpu.coded import attend_pages
 from tq_kernels.cpu.linear import add_product, add_scaled, fill_zeros, rescale
 from tq_kernels.cpu.memory import Pool, Rows, Side, Step
 from tq_kernels.cpu.simd import Pointer, jit, load, pointer, save
-from tq_kernels.cpu.softmax import NO_SCORE, Block
+from tq_kernels.cpu.softmax import Block
 from tq_kernels.cpu.threads import Kernel, job_at, job_type, take_seat, take_ticket
 from tq_kernels.layout import PAGE_TOKENS
-from tq_kernels.paged import Batch, LayerCache
+from tq_kernels.paged import NO_SCORE, Batch, LayerCache, Scoring
 
+_LOG2_E = math.log2(math.e)
 _MAX_ROWS = 128
 _MIN_SPLIT_PAGES = 4
 _TASKS_PER_THREAD = 4
@@ -30,6 +31,9 @@ _PARTIAL_HEADER = 16
 
 class _Plan(NamedTuple):
     scale: float
+    soft_cap: float
+    sliding_window: int
+    sink_logits: int
     group: int
     splits: int
     capacity: int
@@ -71,7 +75,7 @@ def attend(
     value: torch.Tensor,
     cache: LayerCache,
     batch: Batch,
-    scale: float,
+    scoring: Scoring,
     out: torch.Tensor,
 ) -> None:
     step, keys, values, *pools = memory.describe(cache, batch)
@@ -84,7 +88,10 @@ def attend(
     scratch = memory.empty(threads, softmax.scratch_floats(capacity, stride))
     partials = memory.empty(tokens * heads * splits, _PARTIAL_HEADER + values.dim)
     plan = _Plan(
-        scale * math.log2(math.e),
+        scoring.scale * _LOG2_E,
+        (scoring.soft_cap or 0) * _LOG2_E,
+        scoring.sliding_window or 2**31,
+        0 if scoring.sink_logits is None else scoring.sink_logits.data_ptr(),
         group,
         splits,
         capacity,
@@ -103,7 +110,10 @@ def _attend_tasks(address: Pointer) -> None:
     job = job_at(address, _JOB)
     plan = job.plan
     block = softmax.carve(
-        plan.scratch + take_seat(job) * plan.scratch_bytes, plan.capacity, plan.stride
+        plan.scratch + take_seat(job) * plan.scratch_bytes,
+        plan.capacity,
+        plan.stride,
+        plan.soft_cap,
     )
     ticket, number = take_ticket(job), 0
     for seq in range(job.step.num_seqs):
@@ -115,7 +125,7 @@ def _attend_tasks(address: Pointer) -> None:
                     count, split = min(plan.capacity, rows - first_row), ticket % plan.splits
                     task = _Task(seq, head, first_row, count, split)
                     _begin(job, block, task)
-                    low, high = _split_range(job, task)
+                    low, high = _split_range(job, task, block.oldest[0])
                     if low < high:
                         source = (seq, head, low, high, plan.page_bytes)
                         attend_pages(block, count, job.keys, job.values, job.pages, source)
@@ -140,6 +150,9 @@ def _merge_tokens(address: Pointer) -> None:
                 merged[0], merged[1] = peak, merged[1] * own + other[1] * theirs
                 rescale(output, own, dim)
                 add_scaled(output, other + _PARTIAL_HEADER, theirs, dim)
+            if job.plan.sink_logits:
+                sink = pointer(job.plan.sink_logits, float32)[head] * _LOG2_E
+                merged[1] += np.exp2(float32(sink) - merged[0])
             rescale(output, float32(1) / merged[1], dim)
             memory.write_floats(memory.row_at(job.out, token, head), output, dim, job.step.dtype)
         token = take_ticket(job)
@@ -156,6 +169,7 @@ def _token_and_head(job: _Job, task: _Task, row: int) -> tuple[int, int]:
 
 @jit
 def _begin(job: _Job, block: Block, task: _Task) -> None:
+    start = memory.new_tokens(job.step, task.seq)[1]
     for row in range(task.rows):
         token, head = _token_and_head(job, task, row)
         query = block.queries + row * block.stride
@@ -165,13 +179,16 @@ def _begin(job: _Job, block: Block, task: _Task) -> None:
         rescale(query, float32(job.plan.scale), job.keys.dim)
         fill_zeros(block.output + row * block.stride, job.values.dim)
         block.peak[row], block.total[row] = NO_SCORE, 0
+        position = start + (task.first_row + row) // job.plan.group
+        block.oldest[row] = max(0, position - job.plan.sliding_window + 1)
 
 
 @jit
-def _split_range(job: _Job, task: _Task) -> tuple[int, int]:
-    end = int(pointer(job.step.exact_starts, int32)[task.seq])
-    length = PAGE_TOKENS * max(-(-end // (PAGE_TOKENS * job.plan.splits)), _MIN_SPLIT_PAGES)
-    return max(task.split * length, job.step.num_sinks), min((task.split + 1) * length, end)
+def _split_range(job: _Job, task: _Task, oldest: int) -> tuple[int, int]:
+    low, end = max(oldest, job.step.num_sinks), int(pointer(job.step.exact_starts, int32)[task.seq])
+    base = low // PAGE_TOKENS * PAGE_TOKENS
+    length = PAGE_TOKENS * max(-((base - end) // (PAGE_TOKENS * job.plan.splits)), _MIN_SPLIT_PAGES)
+    return max(base + task.split * length, low), min(base + (task.split + 1) * length, end)
 
 
 @jit
@@ -182,7 +199,7 @@ def _attend_exact(job: _Job, block: Block, task: _Task) -> None:
     num_sinks = min(job.step.num_sinks, exact_start)
     older = num_sinks + memory.new_tokens(job.step, task.seq)[1] - exact_start
     listed = older + (task.first_row + task.rows - 1) // group + 1
-    for first in range(0, listed, PAGE_TOKENS):
+    for first in range(_list_index(block.oldest[0], num_sinks, exact_start), listed, PAGE_TOKENS):
         count = min(PAGE_TOKENS, listed - first)
         for lane in range(count):
             key = _exact_token(job, task, first + lane, num_sinks, older)[0]
@@ -194,7 +211,10 @@ def _attend_exact(job: _Job, block: Block, task: _Task) -> None:
             fill_zeros(scores, np.int64(PAGE_TOKENS))
             add_product(scores, query, block.panel, key_dim, np.int64(PAGE_TOKENS))
             visible = older + (task.first_row + row) // group + 1 - first
-            softmax.absorb(block, row, np.int64(0), min(count, visible))
+            if block.soft_cap:
+                softmax.cap_scores(block, row, float32(0))
+            hidden = _list_index(block.oldest[row], num_sinks, exact_start) - first
+            softmax.absorb(block, row, max(0, hidden), min(count, visible))
         for lane in range(count):
             value = _exact_token(job, task, first + lane, num_sinks, older)[1]
             memory.read_floats(block.panel + lane * value_dim, value, value_dim, dtype)
@@ -202,6 +222,12 @@ def _attend_exact(job: _Job, block: Block, task: _Task) -> None:
             output = block.output + row * block.stride
             rescale(output, block.decay[row], value_dim)
             add_product(output, block.scores + row * PAGE_TOKENS, block.panel, count, value_dim)
+
+
+@jit
+def _list_index(position: int, num_sinks: int, exact_start: int) -> int:
+    """How many exact tokens lie before `position`."""
+    return min(position, num_sinks) + max(0, position - exact_start)
 
 
 @jit
@@ -216,7 +242,7 @@ def _exact_token(
         stored = memory.token_at(job.sinks, task.seq, task.head, index)
     else:
         stored = memory.token_at(job.recent, task.seq, task.head, start + index - older)
-    return stored, stored + job.keys.dim * job.step.itemsize
+    return stored, stored + job.step.value_offset
 
 
 @jit

@@ -21,7 +21,7 @@ from tq_kernels.cpu.simd import (
     pointer,
     save,
 )
-from tq_kernels.cpu.softmax import Block, absorb
+from tq_kernels.cpu.softmax import Block, absorb, cap_scores
 from tq_kernels.layout import LEVEL_BIAS, MAX_SEGMENTS, PAGE_TOKENS, Placement
 from tq_kernels.tables import PARTS
 
@@ -53,14 +53,16 @@ def attend_pages(
         for segment in range(keys.num_segments):
             _score(block, rows, page, memory.placement(keys, segment), segment)
         for row in range(rows):
-            absorb(block, row, first, end)
+            if block.soft_cap:
+                cap_scores(block, row, block.offset[row])
+            absorb(block, row, max(first, block.oldest[row] - column * PAGE_TOKENS), end)
         lane = 0
         for segment in range(values.num_segments):
             place = memory.placement(values, segment)
             _accumulate(block, rows, page, place, block.coded_output + lane, first, end)
             lane += panels.value_lanes(place)
     for row in range(rows):
-        _unmap(block, row, keys, values, head)
+        _unmap(block, row, values, head)
 
 
 @inlined
@@ -71,6 +73,7 @@ def _query_slot(block: Block, row: int, segment: int) -> Pointer:
 @jit
 def _map_query(block: Block, row: int, keys: Side, head: int) -> None:
     query, mapped = block.queries + row * block.stride, block.panel
+    block.offset[row] = dot(query, pointer(keys.mean, float32) + head * keys.dim, keys.dim)
     for segment in range(keys.num_segments):
         place = memory.placement(keys, segment)
         synthesis = pointer(keys.synthesis, float32) + (head * keys.width + place.start) * keys.dim
@@ -131,7 +134,7 @@ def _accumulate(
 
 
 @jit
-def _unmap(block: Block, row: int, keys: Side, values: Side, head: int) -> None:
+def _unmap(block: Block, row: int, values: Side, head: int) -> None:
     """Back to the model's coordinates, and to the scores that exact tokens have."""
     coded, output = block.coded_output + row * block.stride, block.output + row * block.stride
     for segment in range(values.num_segments):
@@ -146,5 +149,5 @@ def _unmap(block: Block, row: int, keys: Side, values: Side, head: int) -> None:
     add_product(output, block.spare, synthesis, values.width, values.dim)
     value_mean = pointer(values.mean, float32) + head * values.dim
     add_scaled(output, value_mean, block.total[row], values.dim)
-    key_mean = pointer(keys.mean, float32) + head * keys.dim
-    block.peak[row] += dot(block.queries + row * block.stride, key_mean, keys.dim)
+    if not block.soft_cap:
+        block.peak[row] += block.offset[row]

@@ -102,28 +102,19 @@ def _store_token(
 ) -> None:
     k, v = memory.row_at(job.key, row, head), memory.row_at(job.value, row, head)
     page = memory.block_at(job.pages, seq, head, position // PAGE_TOKENS)
-    _encode(
-        k, job.step.dtype, job.keys, job.key_encoder, head, page, position % PAGE_TOKENS, scratch
-    )
-    _encode(
-        v,
-        job.step.dtype,
-        job.values,
-        job.value_encoder,
-        head,
-        page,
-        position % PAGE_TOKENS,
-        scratch,
-    )
-    key_bytes = job.keys.dim * job.step.itemsize
+    slot, dtype, offset = position % PAGE_TOKENS, job.step.dtype, job.step.value_offset
+    _encode(k, dtype, job.keys, job.key_encoder, head, page, slot, scratch)
+    if offset:
+        _encode(v, dtype, job.values, job.value_encoder, head, page, slot, scratch)
     for pool, kept in (
         (job.recent, end - position <= job.recent.columns * job.recent.block_tokens),
         (job.sinks, position < job.step.num_sinks),
     ):
         if kept:
             target = memory.token_at(pool, seq, head, position)
-            _copy(target, k, key_bytes)
-            _copy(target + key_bytes, v, job.values.dim * job.step.itemsize)
+            _copy(target, k, job.keys.dim * job.step.itemsize)
+            if offset:
+                _copy(target + offset, v, job.values.dim * job.step.itemsize)
 
 
 @jit

@@ -58,6 +58,8 @@ class Step(NamedTuple):
     num_sinks: int
     dtype: int
     itemsize: int
+    value_offset: int
+    """In bytes, in an exact token. Values with none are the keys' leading part."""
 
 
 def empty(count: int, floats: int) -> torch.Tensor:
@@ -113,6 +115,7 @@ def describe(cache: LayerCache, batch: Batch) -> tuple[Step, Side, Side, Pool, P
             cache.num_sinks,
             DTYPES.index(cache.recent.dtype),
             cache.recent.itemsize,
+            cache.value_offset * cache.recent.itemsize,
         ),
         _side(cache.keys, cache.layout.key_placements),
         _side(cache.values, cache.layout.value_placements),

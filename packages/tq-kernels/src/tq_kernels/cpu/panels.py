@@ -6,7 +6,7 @@ a page once serves any number of queries.
 """
 
 import numpy as np
-from numba import float32, int32, uint8, uint32, uint64
+from numba import float32, int32, uint8, uint16, uint32, uint64
 
 from tq_kernels.cpu.isa import dot8, lookup
 from tq_kernels.cpu.simd import (
@@ -71,6 +71,11 @@ def _transposed(source: Pointer, stride: int) -> tuple[Vector, Vector, Vector, V
 
 
 @inlined
+def _levels(bits: int) -> Vector:
+    return load(pointer(np.int64(LEVELS.ctypes.data), uint8) + 16 * bits, 16)
+
+
+@inlined
 def _field(plane: Vector, bits: int, pair: int, index: int) -> Vector:
     return plane >> SHIFTS[bits, pair, index] & MASKS[bits, pair, index] * 0x01010101
 
@@ -101,7 +106,7 @@ def _expand_as(
     rows, words = shape
     row_stride, plane_stride = strides
     word_step, part_step = steps
-    table = load(pointer(np.int64(LEVELS.ctypes.data), uint8) + 16 * bits, 16) + bias
+    table = _levels(bits) + bias
     # Backwards, so that a ragged last vector is overwritten by the part that it runs into.
     for row in range((rows - 1) // 16 * 16, -1, -16):
         for word in range(0, words, 4):
@@ -174,9 +179,40 @@ def value_group_bytes(place: Placement) -> int:
     return 4 * value_lanes(place) + 64
 
 
+@inlined
+def _four_tokens(source: Pointer, stride: int) -> Vector:
+    """16 columns of four rows, as one 32-bit word per column."""
+    ab_low, ab_high = interleave(load(source, 16), load(source + stride, 16))
+    cd_low, cd_high = interleave(load(source + 2 * stride, 16), load(source + 3 * stride, 16))
+    first, second = interleave(view(ab_low, uint16), view(cd_low, uint16))
+    third, fourth = interleave(view(ab_high, uint16), view(cd_high, uint16))
+    return view(concat(concat(first, second), concat(third, fourth)), uint32)
+
+
+@jit
+def _expand_latent(source: Pointer, place: Placement, panel: Pointer, cursor: Pointer) -> None:
+    """`expand_values` for a segment that is stored as a key."""
+    bits, stride, columns = place.bits, place.token_stride, place.width // PARTS[place.bits]
+    for group in range(_TOKEN_GROUPS):
+        for column in range((columns - 1) // 16 * 16, -1, -16):
+            fetch_ahead(cursor)
+            start = source + (4 * group * stride + column)
+            a = b = c = _four_tokens(start, stride)
+            if PLANES[bits] == 3:
+                b, c = (
+                    _four_tokens(start + columns, stride),
+                    _four_tokens(start + 2 * columns, stride),
+                )
+            target = panel + (group * value_group_bytes(place) + 4 * column)
+            _emit(bits, (a, b, c), _levels(bits), target, 4 * columns)
+
+
 @jit
 def expand_values(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer) -> None:
     """Signed levels, with the lanes ordered part by part."""
+    if place.byte_stride == 1:
+        _expand_latent(page + place.offset, place, panel, cursor)
+        return
     columns = place.width // PARTS[place.bits]
     shape, strides = (columns, _TOKEN_GROUPS), (PAGE_TOKENS, columns * PAGE_TOKENS)
     steps = (value_group_bytes(place), 4 * columns)

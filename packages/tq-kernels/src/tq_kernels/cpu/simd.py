@@ -175,6 +175,7 @@ def _define(symbol: Callable[..., Any], on_integers: str, on_floats: str = "") -
 _define(operator.add, "add", "fadd")
 _define(operator.sub, "sub", "fsub")
 _define(operator.mul, "mul", "fmul")
+_define(operator.truediv, "sdiv", "fdiv")
 _define(operator.and_, "and_")
 _define(operator.or_, "or_")
 _define(operator.lshift, "shl")

@@ -16,13 +16,11 @@ from tq_kernels.cpu.simd import (
     maximum,
     pointer,
     save,
+    splat,
     sum_lanes,
     view,
 )
 from tq_kernels.layout import MAX_SEGMENTS, PAGE_TOKENS
-
-NO_SCORE = -1e30
-"""The peak of a row that has seen nothing. Finite, so that differences are never NaN."""
 
 _EXP2 = tuple(
     np.polynomial.Chebyshev.interpolate(np.exp2, 5, (-0.5, 0.5))
@@ -37,6 +35,12 @@ class Block(NamedTuple):
     """One worker's scratch, for up to `capacity` rows. Row vectors are `stride` floats apart."""
 
     stride: int
+    soft_cap: float
+    """In base two, or zero."""
+    oldest: Pointer
+    """By row, the first position that it attends to."""
+    offset: Pointer
+    """By row, the score of the keys' mean, which scores from pages leave out."""
     cursor: Pointer
     peak: Pointer
     total: Pointer
@@ -56,18 +60,21 @@ def row_stride(longest: int) -> int:
 
 
 def scratch_floats(capacity: int, stride: int) -> int:
-    return capacity * (3 + PAGE_TOKENS + 4 * stride) + (1 + PAGE_TOKENS) * stride + 32
+    return capacity * (5 + PAGE_TOKENS + 4 * stride) + (1 + PAGE_TOKENS) * stride + 32
 
 
 @jit
-def carve(address: int, capacity: int, stride: int) -> Block:
+def carve(address: int, capacity: int, stride: int, soft_cap: float) -> Block:
     """Lay a `Block` over `scratch_floats` floats. `capacity` is a multiple of 16."""
     aligned = (address + 63) // 64 * 64
     peak = pointer(aligned + 64, float32)
-    scores = peak + 3 * capacity
+    scores = peak + 5 * capacity
     vectors, size = scores + capacity * PAGE_TOKENS, capacity * stride
     return Block(
         stride=stride,
+        soft_cap=soft_cap,
+        oldest=pointer(peak + 3 * capacity, int32),
+        offset=peak + 4 * capacity,
         cursor=pointer(aligned, int64),
         peak=peak,
         total=peak + capacity,
@@ -84,12 +91,20 @@ def carve(address: int, capacity: int, stride: int) -> Block:
 
 @inlined
 def _exp2(x: Vector) -> Vector:
-    """For `x <= 0`, to a relative 2e-7. Exactly zero from -127 down."""
+    """For `x < 127`, to a relative 2e-7. Exactly zero from -127 down."""
     x = maximum(x, -127)
     shifted = x + _ROUNDER
     f = x - (shifted - _ROUNDER)
     power = ((((f * _EXP2[5] + _EXP2[4]) * f + _EXP2[3]) * f + _EXP2[2]) * f + _EXP2[1]) * f
     return (power + _EXP2[0]) * view(view(shifted, int32) << 23, float32)
+
+
+@jit
+def cap_scores(block: Block, row: int, offset: float) -> None:
+    """Add `offset` to a row's scores, and then apply `soft_cap * tanh(score / soft_cap)`."""
+    slot, cap = block.scores + row * PAGE_TOKENS, float32(block.soft_cap)
+    exponent = maximum((load(slot, PAGE_TOKENS) + offset) * (-2 * np.log2(np.e) / cap), -60) * -1
+    save(slot, splat(float32(-2) * cap, PAGE_TOKENS) / (_exp2(exponent) + 1) + cap)
 
 
 @inlined

@@ -1,5 +1,8 @@
 """Triton kernels for NVIDIA GPUs from sm_80 on. They never synchronise with the host."""
 
+import functools
+from typing import Any
+
 import torch
 
 from tq_kernels.gpu.device import inspect_device
@@ -11,14 +14,9 @@ def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batc
     run(store_launches(key, value, cache, batch), key.device)
 
 
-def attend(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    cache: LayerCache,
-    batch: Batch,
-    scale: float,
-    out: torch.Tensor,
-) -> None:
-    gpu = inspect_device(key.device)
-    run(attend_launches(query, key, value, cache, batch, scale, out, gpu), key.device)
+def attend(query: torch.Tensor, *arguments: Any, store: bool = False) -> None:
+    gpu = inspect_device(query.device)
+    run(attend_launches(query, *arguments, gpu=gpu, store=store), query.device)
+
+
+step = functools.partial(attend, store=True)

@@ -1,15 +1,23 @@
 """`python -m tq_kernels.gpu.budget`: compile with no GPU, and check the machine code."""
 
+import argparse
+import multiprocessing
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
+import triton
 
 from tq_kernels.gpu.coded import attend_pages
 from tq_kernels.gpu.device import Gpu
-from tq_kernels.gpu.launch import Launch, attend_launches, store_launches
+from tq_kernels.gpu.launch import attend_launches
 from tq_kernels.gpu.offline import compile_launch
+from tq_kernels.paged import Scoring
 from tq_kernels.synthetic import Problem, Shape
+
+ARCHITECTURES = (80, 89, 90, 120)
 
 SHARED_BYTES = 99 * 1024
 """The most that one program may use on the smallest supported GPUs (sm_86, sm_89, sm_120)."""
@@ -19,48 +27,86 @@ LOOP_BUDGETS = {4: (28, 17), 3: (26, 12), 2: (26, 12)}
 integer pipe, for sm_90, head size 128 and four query heads per KV head."""
 
 
-def _launches(shape: Shape, new_tokens: int, arch: int) -> list[Launch]:
-    problem = Problem(shape, [256, 256])
-    query, key, value, batch = problem.step([256 - new_tokens] * 2, [256] * 2)
-    step, gpu = (key, value, problem.cache, batch), Gpu(arch, 132, use_ptx=True)
-    return store_launches(*step) + attend_launches(query, *step, problem.scale, query, gpu)
+class Case(NamedTuple):
+    arch: int
+    name: str
+    shape: Shape
+    new_tokens: int = 1
+    store: bool = False
+    """The store takes most of the compile time, and does not depend on the number of queries."""
+    budget: tuple[int, int] | None = None
+    rules: bool = False
 
 
-def _cases() -> Iterator[tuple[int, int, torch.dtype, str]]:
-    for arch in 80, 90:
-        for dtype in torch.bfloat16, torch.float16:
-            for phase in "decode", "prefill":
-                yield arch, 4, dtype, phase
-    for bits in 3, 2:
-        yield 90, bits, torch.bfloat16, "decode"
+def _shape(head_dim: int = 128, bits: int = 4, **options: Any) -> Shape:
+    return Shape.uniform(head_dim, bits, **{"dtype": torch.bfloat16, **options})
+
+
+def _cases(everything: bool) -> Iterator[Case]:
+    for arch in ARCHITECTURES:
+        for bits, budget in LOOP_BUDGETS.items():
+            if everything or bits == 4 or arch == 90:
+                name, store = f"{bits}-bit decode", everything or bits == 4
+                yield Case(arch, name, _shape(128, bits), 1, store, budget if arch == 90 else None)
+        yield Case(arch, "prefill", _shape(), 128)
+        if everything or arch == 80:
+            yield Case(arch, "float16 decode", _shape(dtype=torch.float16), store=True)
+            yield Case(arch, "float16 prefill", _shape(dtype=torch.float16), 128)
+        if everything or arch == 90:
+            yield Case(arch, "window, cap and sinks", _shape(), rules=True)
+            yield Case(arch, "4 speculative tokens", _shape(), 4)
+            yield Case(
+                arch, "MLA, 16 heads", Shape.latent(16, dtype=torch.bfloat16), store=everything
+            )
+        if everything:
+            yield Case(arch, "1-bit decode", _shape(128, 1), store=True)
+            yield Case(arch, "8 speculative tokens", _shape(), 8)
+            yield Case(arch, "MLA, 128 heads", Shape.latent(128, dtype=torch.bfloat16))
+            for head_dim in 64, 80, 96, 192, 256, 512:
+                yield Case(arch, f"head {head_dim} decode", _shape(head_dim), store=True)
+                yield Case(arch, f"head {head_dim} prefill", _shape(head_dim), 128)
+
+
+def _check(case: Case) -> list[tuple[str, bool]]:
+    """A line for each launch, and whether it is within its limits."""
+    problem = Problem(case.shape, [256, 256], history=256 - case.new_tokens)
+    if case.rules:
+        problem.scoring = Scoring(1.0, 100, 30.0, torch.zeros(problem.queries[0].shape[1]))
+    step, gpu, lines = problem.last_step(), Gpu(case.arch, 132, use_ptx=True), []
+    out = step[0].new_empty(*step[0].shape[:2], problem.cache.values.dim)
+    for launch in attend_launches(*step, out, gpu=gpu, store=case.store):
+        code = compile_launch(launch, case.arch)
+        line = (
+            f"sm_{case.arch:<4}{case.name:22}{launch.kernel.__name__:17}{code.registers:3} "
+            f"registers{code.shared_bytes:7} B shared{code.spilled_bytes:5} B spilled"
+        )
+        passed = not code.spilled_bytes and code.shared_bytes <= SHARED_BYTES
+        if case.budget and launch.kernel is attend_pages:
+            per_token = launch.options["num_warps"] / launch.options["TILE"]
+            total, integer = len(code.main_loop) * per_token, code.integer_instructions * per_token
+            line += (
+                f", loop {total:.2f} of {case.budget[0]}, integer {integer:.2f} of {case.budget[1]}"
+            )
+            passed &= 0 < total <= case.budget[0] and integer <= case.budget[1]
+        lines.append((line, passed))
+    return lines
 
 
 def main() -> int:
-    failures = []
-    for arch, bits, dtype, phase in _cases():
-        for launch in _launches(
-            Shape.uniform(128, bits, dtype=dtype), 1 if phase == "decode" else 128, arch
-        ):
-            code = compile_launch(launch, arch)
-            name = f"sm_{arch} {bits}-bit {dtype} {phase} {launch.kernel.__name__}"
-            line = f"{name:62} {code.registers:3} registers {code.shared_bytes:6} B shared"
-            if code.spilled_bytes:
-                failures.append(f"{name} spills {code.spilled_bytes} bytes")
-            if code.shared_bytes > SHARED_BYTES:
-                failures.append(f"{name} takes {code.shared_bytes} bytes of shared memory")
-            if (launch.kernel, arch, phase) == (attend_pages, 90, "decode"):
-                per_token = launch.options["num_warps"] / launch.options["TILE"]
-                total, integer = (
-                    len(code.main_loop) * per_token,
-                    code.integer_instructions * per_token,
-                )
-                line += f"  loop {total:.1f} ({integer:.1f} integer), budget {LOOP_BUDGETS[bits]}"
-                if not 0 < total <= LOOP_BUDGETS[bits][0] or integer > LOOP_BUDGETS[bits][1]:
-                    failures.append(f"{name} is over its instruction budget")
-            print(line, flush=True)
-    for failure in failures:
-        print("FAILED:", failure)
-    return bool(failures)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="every shape on every architecture")
+    parser.add_argument("--arch", type=int, nargs="+", default=ARCHITECTURES, choices=ARCHITECTURES)
+    arguments, verdicts = parser.parse_args(), []
+    print("Triton", triton.__version__)
+    cases = [case for case in _cases(arguments.all) if case.arch in arguments.arch]
+    workers, context = torch.get_num_threads(), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
+        for lines in pool.map(_check, cases):
+            for line, passed in lines:
+                print(line if passed else f"{line}  FAILED", flush=True)
+                verdicts.append(passed)
+    print(f"{sum(verdicts)} passed, {verdicts.count(False)} failed")
+    return not all(verdicts)
 
 
 if __name__ == "__main__":

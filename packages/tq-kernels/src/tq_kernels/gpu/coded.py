@@ -12,52 +12,15 @@ from tq_kernels.gpu.lookup import levels, parts_of, planes_of
 from tq_kernels.gpu.memory import (
     NO_SCORE,
     PAGE_TOKENS,
-    RUN,
-    Maps,
     Pages,
-    Rows,
     Sequences,
+    Softmax,
     new_tokens,
+    oldest_seen,
     padded,
-    row_at,
+    soft_capped,
     split_pages,
 )
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def map_queries(
-    query: Rows,
-    keys: Maps,
-    mapped: tl.tensor,
-    offsets: tl.tensor,
-    scale: tl.tensor,
-    num_rows: tl.tensor,
-    KEYS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Fill `mapped [tokens, heads, width]`, and `offsets` with what the keys' mean adds to a score.
-
-    Grid: blocks of rows; KV heads; runs of columns.
-    """
-    row, kv_head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    token, head, live = row // GROUP, kv_head * GROUP + row % GROUP, row < num_rows
-    queries = row_at(query, token, head)[:, None] + tl.arange(0, RUN)[None, :]
-    directions = (
-        keys.synthesis + (kv_head * KEYS.width + columns) * KEYS.dim + tl.arange(0, RUN)[:, None]
-    )
-    result = tl.zeros((ROWS, COLUMNS), tl.float32)
-    offset = tl.zeros((ROWS, RUN), tl.float32)
-    for first in range(0, KEYS.dim, RUN):
-        run = tl.load(queries + first, live[:, None], 0).to(tl.float32)
-        result = tl.dot(run, tl.load(directions + first, columns < KEYS.width, 0), result, "tf32x3")
-        offset += run * tl.load(keys.mean + kv_head * KEYS.dim + first + tl.arange(0, RUN)[None, :])
-    index = token.to(tl.int64) * (tl.num_programs(1) * GROUP) + head
-    target = mapped + index[:, None] * KEYS.width + columns
-    tl.store(target, (result * scale).to(tl.bfloat16), live[:, None] & (columns < KEYS.width))
-    tl.store(offsets + index, tl.sum(offset, 1) * scale, live & (tl.program_id(2) == 0))
 
 
 @triton.jit(do_not_specialize=["page_table_stride", "splits"])
@@ -68,6 +31,7 @@ def attend_pages(
     log_totals: tl.tensor,
     pages: Pages,
     sequences: Sequences,
+    softmax: Softmax,
     page_table_stride: tl.tensor,
     splits: tl.tensor,
     KEYS: tl.constexpr,
@@ -83,8 +47,8 @@ def attend_pages(
     """
     first_row, split = tl.program_id(0) // splits * ROWS, tl.program_id(0) % splits
     kv_head, seq = tl.program_id(1), tl.program_id(2)
-    token, count = new_tokens(sequences, seq)
-    share, active = split_pages(sequences, seq, splits)
+    token, start, count = new_tokens(sequences, seq)
+    low, share, active = split_pages(sequences, seq, start, splits)
     if (first_row >= count * GROUP) | (split >= active):
         return
     row = first_row + tl.arange(0, ROWS)
@@ -102,33 +66,50 @@ def attend_pages(
     peak, total = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
 
     end = tl.load(sequences.exact_starts + seq)
-    length = (end - sequences.num_sinks).to(tl.uint32)
+    length = (end - low).to(tl.uint32)
     TILES: tl.constexpr = PAGE_TOKENS // TILE
-    last_tile = tl.minimum((split + 1) * share * TILES, tl.cdiv(end, TILE))
+    first_tile = (low // PAGE_TOKENS + split * share) * TILES
+    last_tile = tl.minimum(first_tile + share * TILES, tl.cdiv(end, TILE))
     table = pages.table + seq.to(tl.int64) * page_table_stride
     head_pages = pages.data + kv_head.to(tl.int64) * pages.head_stride
     lanes = tl.arange(0, TILE)
-    for tile in range(split * share * TILES, last_tile):
+    for tile in range(first_tile, last_tile):
         block = tl.load(table + tl.cast(tile, tl.uint32) // TILES)
         page = head_pages + block.to(tl.int64) * pages.block_stride
         slots = ((TILES - 1) & tile) * TILE + lanes
         # Unsigned, so that one comparison tests both ends.
-        seen = (tile * TILE - sequences.num_sinks + lanes).to(tl.uint32) < length
+        seen = (tile * TILE - low + lanes).to(tl.uint32) < length
 
-        scores = _scores(page, slots, queries[0], KEYS.placements[0], PTX)
-        for s in tl.static_range(1, len(KEYS.placements)):
-            scores += _scores(page, slots, queries[s], KEYS.placements[s], PTX)
+        keys, scores = (), tl.zeros((TILE, ROWS), tl.float32)
+        for s in tl.static_range(len(KEYS.placements)):
+            keys += (_key_levels(page, slots, KEYS.placements[s], PTX),)
+            term = (
+                _products(keys[s], queries[s]) * _scales(page, slots, KEYS.placements[s])[:, None]
+            )
+            scores = scores + term if s else term
+        if softmax.soft_cap is not None:
+            scores = soft_capped(scores + offset[None, :], softmax.soft_cap)
+        if sequences.sliding_window is not None:
+            oldest = oldest_seen(sequences, start + row // GROUP) - tile * TILE
+            scores = tl.where(lanes[:, None] >= oldest[None, :], scores, -float("inf"))
         scores = tl.where(seen[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         weights, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 0)
         added = ()
         for s in tl.static_range(len(VALUES.placements)):
-            added += (_add(page, slots, seen, weights, decay, sums[s], VALUES.placements[s], PTX),)
+            if VALUES.offset == 0:
+                values = [part.T for part in keys[s]]
+            else:
+                values = _value_levels(page, slots, VALUES.placements[s], PTX)
+            scales = tl.where(seen, _scales(page, slots, VALUES.placements[s]), 0)
+            added += (_add(values, (weights * scales[:, None]).to(tl.bfloat16), sums[s], decay),)
         sums = added
 
+    if softmax.soft_cap is None:
+        peak += offset
     index, total = index * splits + split, tl.where(total == 0, 1, total)
-    tl.store(log_totals + index, peak + tl.log2(total) + offset, live)
+    tl.store(log_totals + index, peak + tl.log2(total), live)
     for s in tl.static_range(len(VALUES.placements)):
         _store_parts(
             partials + index * VALUES.width, live, sums[s], 1 / total, VALUES.placements[s]
@@ -182,15 +163,40 @@ def _store_parts(
 
 
 @triton.jit
-def _load_planes(
-    page: tl.tensor, slots: tl.tensor, columns: tl.tensor, real: tl.tensor, PLACE: tl.constexpr
+def _levels(
+    page: tl.tensor,
+    slots: tl.tensor,
+    columns: tl.tensor,
+    real: tl.tensor,
+    PLACE: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tuple:
     PLANE_STRIDE: tl.constexpr = PLACE.width // parts_of(PLACE.bits) * PLACE.byte_stride
     first = page + (PLACE.offset + slots * PLACE.token_stride + columns * PLACE.byte_stride)
-    planes = ()
+    planes, parts = (), ()
     for plane in tl.static_range(planes_of(PLACE.bits)):
         planes += (tl.load(first + plane * PLANE_STRIDE, real, 0),)
-    return planes
+    for part in tl.static_range(parts_of(PLACE.bits)):
+        parts += (levels(planes, PLACE.bits, part, PTX),)
+    return parts
+
+
+@triton.jit
+def _key_levels(
+    page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tuple:
+    """Each part as `[tokens, columns]`."""
+    columns, real = _columns(PLACE)
+    return _levels(page, slots[:, None], columns[None, :], real[None, :], PLACE, PTX)
+
+
+@triton.jit
+def _value_levels(
+    page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tuple:
+    """Each part as `[columns, tokens]`."""
+    columns, real = _columns(PLACE)
+    return _levels(page, slots[None, :], columns[:, None], real[:, None], PLACE, PTX)
 
 
 @triton.jit
@@ -201,32 +207,16 @@ def _scales(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _scores(
-    page: tl.tensor, slots: tl.tensor, queries: tl.tuple, PLACE: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
-    columns, real = _columns(PLACE)
-    planes = _load_planes(page, slots[:, None], columns[None, :], real[None, :], PLACE)
-    products = tl.zeros((slots.shape[0], queries[0].shape[1]), tl.float32)
-    for part in tl.static_range(parts_of(PLACE.bits)):
-        products = _dot(levels(planes, PLACE.bits, part, PTX), queries[part], products)
-    return products * _scales(page, slots, PLACE)[:, None]
+def _products(keys: tl.tuple, queries: tl.tuple) -> tl.tensor:
+    products = tl.zeros((keys[0].shape[0], queries[0].shape[1]), tl.float32)
+    for part in tl.static_range(len(keys)):
+        products = _dot(keys[part], queries[part], products)
+    return products
 
 
 @triton.jit
-def _add(
-    page: tl.tensor,
-    slots: tl.tensor,
-    seen: tl.tensor,
-    weights: tl.tensor,
-    decay: tl.tensor,
-    sums: tl.tuple,
-    PLACE: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tuple:
-    columns, real = _columns(PLACE)
-    planes = _load_planes(page, slots[None, :], columns[:, None], real[:, None], PLACE)
-    scaled = (weights * tl.where(seen, _scales(page, slots, PLACE), 0)[:, None]).to(tl.bfloat16)
+def _add(values: tl.tuple, weights: tl.tensor, sums: tl.tuple, decay: tl.tensor) -> tl.tuple:
     added = ()
-    for part in tl.static_range(parts_of(PLACE.bits)):
-        added += (_dot(levels(planes, PLACE.bits, part, PTX), scaled, sums[part] * decay[None, :]),)
+    for part in tl.static_range(len(values)):
+        added += (_dot(values[part], weights, sums[part] * decay[None, :]),)
     return added

@@ -19,10 +19,11 @@ from tq_kernels.gpu.memory import (
     token_at,
 )
 
+TOKENS = tl.constexpr(16)
 _REACH = tl.constexpr(tables.REACH)
 
 
-@triton.jit(do_not_specialize=["page_table_stride", "num_seqs"])
+@triton.jit
 def store_tokens(
     key: Rows,
     value: Rows,
@@ -35,14 +36,16 @@ def store_tokens(
     nearest: tl.tensor,
     page_table_stride: tl.tensor,
     num_seqs: tl.tensor,
+    side: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
-    TOKENS: tl.constexpr,
 ) -> None:
-    """Grid: runs of `TOKENS` tokens, which may span sequences; KV heads; keys or values."""
+    """Store keys (`side` 0) or values of one head and `TOKENS` tokens, from any sequences."""
     token, head = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
     number = token + tl.load(sequences.query_starts)
     live = number < tl.load(sequences.query_starts + num_seqs)
+    if tl.max(live.to(tl.int32)) == 0:
+        return
     seq = _owner(sequences.query_starts, number, num_seqs)
     newer = tl.load(sequences.query_starts + seq + 1) - number
     position = tl.load(sequences.seq_lens + seq) - newer
@@ -57,11 +60,11 @@ def store_tokens(
         (token_at(recent, seq, head, position, is_recent), is_recent),
         (token_at(sinks, seq, head, position, is_sink), is_sink),
     )
-    if tl.program_id(2) == 0:
+    if side == 0:
         _copy(row_at(key, token, head), live, copies, 0, KEYS.dim)
         _encode(row_at(key, token, head), live, keys, head, page, slot, nearest, KEYS)
-    else:
-        _copy(row_at(value, token, head), live, copies, KEYS.dim, VALUES.dim)
+    elif VALUES.offset > 0:
+        _copy(row_at(value, token, head), live, copies, VALUES.offset, VALUES.dim)
         _encode(row_at(value, token, head), live, values, head, page, slot, nearest, VALUES)
 
 

@@ -4,16 +4,20 @@ import triton
 import triton.language as tl
 
 from tq_kernels.gpu.memory import (
+    LOG2_E,
     NO_SCORE,
     RUN,
     Exact,
     Maps,
     Rows,
     Sequences,
+    Softmax,
     load_vectors,
     new_tokens,
+    oldest_seen,
     padded,
     row_at,
+    soft_capped,
     split_pages,
     token_at,
 )
@@ -29,9 +33,9 @@ def finish_attention(
     recent: Exact,
     sinks: Exact,
     sequences: Sequences,
+    softmax: Softmax,
     partials: tl.tensor,
     log_totals: tl.tensor,
-    scale: tl.tensor,
     splits: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
@@ -42,7 +46,7 @@ def finish_attention(
 ) -> None:
     """Grid: blocks of rows; KV heads; sequences."""
     first_row, kv_head, seq = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
-    token, count = new_tokens(sequences, seq)
+    token, start, count = new_tokens(sequences, seq)
     if first_row >= count * GROUP:
         return
     row = first_row + tl.arange(0, ROWS)
@@ -53,35 +57,38 @@ def finish_attention(
     base = (token + first_row // GROUP).to(tl.int64) * heads * splits
     partials, log_totals = partials + base * VALUES.width, log_totals + base
     index = ((offset - first_row // GROUP) * heads + head) * splits
-    active = split_pages(sequences, seq, splits)[1]
+    active = split_pages(sequences, seq, start, splits)[2]
     coded_peak, coded_total = _merge(
         partials, log_totals, index, live, active, VALUES.width, SPLITS
     )
 
-    queries = load_vectors(row_at(query, token + offset, head), live, KEYS.dim)
+    queries = _load_pieces(row_at(query, token + offset, head), live, KEYS.dim)
     state = (tl.zeros((ROWS, padded(VALUES.dim)), tl.float32), coded_peak, coded_total)
+    asking = (queries, start + offset, sequences, softmax)
+    oldest = oldest_seen(sequences, start + first_row // GROUP)
     exact_start = tl.load(sequences.exact_starts + seq)
-    span = (0, tl.minimum(sequences.num_sinks, exact_start))
-    state = _absorb_stored(state, queries, scale, sinks, seq, kv_head, span, KEYS, VALUES, 16)
-    span = (exact_start, tl.load(sequences.seq_lens + seq) - count)
-    state = _absorb_stored(
-        state, queries, scale, recent, seq, kv_head, span, KEYS, VALUES, min(32, TILE)
-    )
-    for first in range(0, tl.minimum((first_row + ROWS - 1) // GROUP + 1, count), TILE):
+    span = (oldest, tl.minimum(sequences.num_sinks, exact_start))
+    state = _absorb_stored(state, asking, sinks, seq, kv_head, span, KEYS, VALUES, 16)
+    span = (tl.maximum(oldest, exact_start), start)
+    state = _absorb_stored(state, asking, recent, seq, kv_head, span, KEYS, VALUES, min(32, TILE))
+    visible = tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
+    for first in range(tl.maximum(oldest - start, 0), visible, TILE):
         item = first + tl.arange(0, TILE)
         source = token + tl.minimum(item, count - 1)
-        k = load_vectors(row_at(key, source, kv_head), None, KEYS.dim)
+        k = _load_pieces(row_at(key, source, kv_head), None, KEYS.dim)
         v = load_vectors(row_at(value, source, kv_head), None, VALUES.dim)
-        state = _absorb(state, queries, k, v, item[None, :] <= offset[:, None], scale)
+        state = _absorb(state, asking, k, v, start + item, item[None, :] <= offset[:, None])
 
     output, peak, total = state
+    if softmax.sink_logits is not None:
+        total += tl.exp2(tl.load(softmax.sink_logits + head) * LOG2_E - peak)
     share = tl.exp2(coded_peak - peak)
     output = _unmap(output, partials + index * VALUES.width, share, live, values, kv_head, VALUES)
     entries = tl.arange(0, padded(VALUES.dim))[None, :]
     mean = tl.load(values.mean + kv_head * VALUES.dim + entries, entries < VALUES.dim, 0)
     result = (output + (share * coded_total)[:, None] * mean) * (1 / total)[:, None]
     target = row_at(out, token + offset, head)[:, None] + entries
-    tl.store(target, result.to(queries.dtype), live[:, None] & (entries < VALUES.dim))
+    tl.store(target, result.to(out.data.dtype.element_ty), live[:, None] & (entries < VALUES.dim))
 
 
 @triton.jit
@@ -137,10 +144,19 @@ def _unmap(
 
 
 @triton.jit
+def _load_pieces(starts: tl.tensor, live: tl.tensor | None, DIM: tl.constexpr) -> tl.tuple:
+    """Vectors cut into pieces whose sizes are powers of two: 576 is 512 and 64, not 1,024."""
+    pieces = ()
+    for bit in tl.static_range(4, 12):
+        if DIM >> bit & 1:
+            pieces += (load_vectors(starts + (DIM >> bit + 1 << bit + 1), live, 1 << bit),)
+    return pieces
+
+
+@triton.jit
 def _absorb_stored(
     state: tl.tuple,
-    queries: tl.tensor,
-    scale: tl.tensor,
+    asking: tl.tuple,
     pool: Exact,
     seq: tl.tensor,
     kv_head: tl.tensor,
@@ -151,28 +167,34 @@ def _absorb_stored(
 ) -> tl.tuple:
     for first in tl.range(span[0], span[1], TILE, num_stages=1):
         position = first + tl.arange(0, TILE)
-        real = position < span[1]
-        stored = token_at(pool, seq, kv_head, position, real)
-        k, v = (
-            load_vectors(stored, real, KEYS.dim),
-            load_vectors(stored + KEYS.dim, real, VALUES.dim),
-        )
-        state = _absorb(state, queries, k, v, real[None, :], scale)
+        stored = token_at(pool, seq, kv_head, tl.minimum(position, span[1] - 1), True)
+        k = _load_pieces(stored, None, KEYS.dim)
+        v = load_vectors(stored + VALUES.offset, None, VALUES.dim)
+        state = _absorb(state, asking, k, v, position, position[None, :] < span[1])
     return state
 
 
 @triton.jit
 def _absorb(
     state: tl.tuple,
-    queries: tl.tensor,
-    keys: tl.tensor,
+    asking: tl.tuple,
+    keys: tl.tuple,
     values: tl.tensor,
+    position: tl.tensor,
     visible: tl.tensor,
-    scale: tl.tensor,
 ) -> tl.tuple:
     """One step of the online softmax (Milakov and Gimelshein, 2018; FlashAttention)."""
     output, peak, total = state
-    scores = tl.where(visible, tl.dot(queries, keys.T, None, "tf32x3") * scale, -float("inf"))
+    queries, own_position, sequences, softmax = asking
+    scores = tl.zeros((output.shape[0], values.shape[0]), tl.float32)
+    for piece in tl.static_range(len(keys)):
+        scores = tl.dot(queries[piece], keys[piece].T, scores, "tf32x3")
+    scores *= softmax.scale
+    if softmax.soft_cap is not None:
+        scores = soft_capped(scores, softmax.soft_cap)
+    if sequences.sliding_window is not None:
+        visible &= position[None, :] >= oldest_seen(sequences, own_position)[:, None]
+    scores = tl.where(visible, scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
     output = tl.dot(weights.to(values.dtype), values, output * decay[:, None], "tf32x3")

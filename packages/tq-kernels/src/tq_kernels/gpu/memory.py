@@ -1,17 +1,18 @@
 """The kernels' grouped arguments, and the address arithmetic they share. Offsets are 64-bit."""
 
+import math
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tq_kernels import layout
+from tq_kernels import layout, paged
 
 PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 RUN = tl.constexpr(layout.WIDTH_MULTIPLE)
 """The maps are applied this many coordinates at a time, to bound registers and shared memory."""
-NO_SCORE = tl.constexpr(-1e30)
-"""The peak of a row that has seen nothing. Finite, so that differences are never NaN."""
+NO_SCORE = tl.constexpr(paged.NO_SCORE)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Rows(NamedTuple):
@@ -47,6 +48,15 @@ class Sequences(NamedTuple):
     seq_lens: Any
     exact_starts: Any
     num_sinks: int
+    sliding_window: int | None
+
+
+class Softmax(NamedTuple):
+    """`scale` and `soft_cap` are in base two. What is None is compiled out."""
+
+    scale: float
+    soft_cap: float | None
+    sink_logits: Any
 
 
 class Maps(NamedTuple):
@@ -87,11 +97,11 @@ def token_at(
 
 
 @triton.jit
-def new_tokens(sequences: Sequences, seq: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The row of a sequence's first new token, and how many there are."""
+def new_tokens(sequences: Sequences, seq: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The row of a sequence's first new token, that token's position, and how many there are."""
     first = tl.load(sequences.query_starts + seq)
     count = tl.load(sequences.query_starts + seq + 1) - first
-    return first - tl.load(sequences.query_starts), count
+    return first - tl.load(sequences.query_starts), tl.load(sequences.seq_lens + seq) - count, count
 
 
 @triton.jit
@@ -105,11 +115,27 @@ def load_vectors(starts: tl.tensor, live: tl.tensor | None, DIM: tl.constexpr) -
 
 
 @triton.jit
+def oldest_seen(sequences: Sequences, position: tl.tensor) -> tl.tensor:
+    """The first position that the query at `position` attends to."""
+    oldest = tl.zeros_like(position)
+    if sequences.sliding_window is not None:
+        oldest = tl.maximum(position - sequences.sliding_window + 1, 0)
+    return oldest
+
+
+@triton.jit
 def split_pages(
-    sequences: Sequences, seq: tl.tensor, splits: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """How many pages each split of a sequence takes, and how many splits get any."""
+    sequences: Sequences, seq: tl.tensor, start: tl.tensor, splits: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first position read from pages, the pages per split, and how many splits get any."""
+    low = tl.maximum(oldest_seen(sequences, start), sequences.num_sinks)
     end = tl.load(sequences.exact_starts + seq)
-    pages = tl.where(end > sequences.num_sinks, tl.cdiv(end, PAGE_TOKENS), 0)
+    pages = tl.where(end > low, tl.cdiv(end, PAGE_TOKENS) - low // PAGE_TOKENS, 0)
     share = tl.maximum(tl.cdiv(pages, splits), 1)
-    return share, tl.cdiv(pages, share)
+    return low, share, tl.cdiv(pages, share)
+
+
+@triton.jit
+def soft_capped(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """`cap * tanh(scores / cap)`"""
+    return cap - 2 * cap / (1 + tl.exp2(tl.minimum(scores * (2 * LOG2_E / cap), 60)))

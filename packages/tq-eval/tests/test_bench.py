@@ -1,0 +1,64 @@
+import inspect
+import json
+import subprocess
+import sys
+
+import torch
+
+from tq_eval import validate
+from tq_eval.bench import rivals
+from tq_eval.bench.timing import Log
+
+
+def test_the_kernel_benchmark_rehearses_every_section_as_a_plain_module(tmp_path):
+    command = [sys.executable, "-m", "tq_eval", "bench", "kernels", "--rehearse"]
+    subprocess.run([*command, "--json", tmp_path / "out.json"], check=True)
+    written = json.loads((tmp_path / "out.json").read_text())
+    sections = {row["case"].replace(",", " ").split()[0] for row in written["results"]}
+    assert sections == {"copy", "decode", "scaling", "prefill", "sweep"}
+    assert not written["failures"]
+
+
+def test_one_failure_hides_no_other_result(tmp_path):
+    log = Log(torch.device("cpu"), tmp_path / "out.json")
+    seconds = log.race("case", {"broken": lambda: [lambda: 1 / 0], "sound": lambda: [int]})
+    written = json.loads((tmp_path / "out.json").read_text())
+    assert list(seconds) == [row["name"] for row in written["results"]] == ["sound"]
+    assert "ZeroDivisionError" in written["failures"][0]["error"]
+
+
+def test_the_call_to_vllms_builtin_fits_its_signature():
+    call = rivals.builtin(rivals.Case(2, 32, 128), torch.device("cpu"))
+    assert inspect.signature(call.func).bind(**call.keywords).arguments["mse_bits"] == 4
+
+
+def test_generate_times_each_cache_at_each_context(tq, tiny):
+    result = tq(
+        "bench", "generate", "--model", tiny, "--preset", "tq3", "--context", 64, "--context", 600
+    )
+    assert result.exit_code == 0, result.output
+    assert result.stdout.count("tq3") == 2
+    assert "from 49 to 2048" in tq("bench", "generate", "--model", tiny).stderr
+
+
+def test_search_reports_recall_beside_faiss(tq):
+    result = tq("bench", "search", "--sentences", 400)
+    assert result.exit_code == 0, result.output
+    rows = [line.split("│") for line in result.stdout.splitlines() if "unbiased" in line]
+    recalls = [float(row[4]) for row in rows]
+    assert 0.5 < recalls[0] < recalls[1] < recalls[2] <= 1
+    assert "RaBitQ" in result.stdout
+
+
+def test_every_claim_validates(tq):
+    result = tq("validate")
+    assert result.exit_code == 0, result.output
+    assert result.stdout.count(" ok ") > 50
+
+
+def test_validation_fails_when_theory_is_not_met(tq, monkeypatch):
+    monkeypatch.setattr(validate, "SUITES", [validate.ranking])
+    monkeypatch.setitem(validate.UNBIASED, 2, 0.05)
+    result = tq("validate")
+    assert result.exit_code == 1
+    assert "FAILED" in result.stdout
