@@ -18,6 +18,7 @@ from tq_kernels.gpu.memory import (
     new_tokens,
     oldest_seen,
     padded,
+    placement,
     soft_capped,
     split_pages,
 )
@@ -60,9 +61,9 @@ def attend_pages(
     offset = tl.load(offsets + index, live, 0)
     queries, sums = (), ()
     for s in tl.static_range(len(KEYS.placements)):
-        queries += (_load_parts(mapped + index * KEYS.width, live, KEYS.placements[s]),)
+        queries += (_load_parts(mapped + index * KEYS.width, live, placement(KEYS, s)),)
     for s in tl.static_range(len(VALUES.placements)):
-        sums += (_zero_parts(VALUES.placements[s], ROWS),)
+        sums += (_zero_parts(placement(VALUES, s), ROWS),)
     peak, total = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
 
     end = tl.load(sequences.exact_starts + seq)
@@ -82,14 +83,14 @@ def attend_pages(
 
         keys, scores = (), tl.zeros((TILE, ROWS), tl.float32)
         for s in tl.static_range(len(KEYS.placements)):
-            keys += (_key_levels(page, slots, KEYS.placements[s], PTX),)
+            keys += (_key_levels(page, slots, placement(KEYS, s), PTX),)
             term = (
-                _products(keys[s], queries[s]) * _scales(page, slots, KEYS.placements[s])[:, None]
+                _products(keys[s], queries[s]) * _scales(page, slots, placement(KEYS, s))[:, None]
             )
             scores = scores + term if s else term
-        if softmax.soft_cap is not None:
+        if softmax.is_capped:
             scores = soft_capped(scores + offset[None, :], softmax.soft_cap)
-        if sequences.sliding_window is not None:
+        if sequences.slides:
             oldest = oldest_seen(sequences, start + row // GROUP) - tile * TILE
             scores = tl.where(lanes[:, None] >= oldest[None, :], scores, -float("inf"))
         scores = tl.where(seen[:, None], scores, -float("inf"))
@@ -101,18 +102,18 @@ def attend_pages(
             if VALUES.offset == 0:
                 values = [part.T for part in keys[s]]
             else:
-                values = _value_levels(page, slots, VALUES.placements[s], PTX)
-            scales = tl.where(seen, _scales(page, slots, VALUES.placements[s]), 0)
+                values = _value_levels(page, slots, placement(VALUES, s), PTX)
+            scales = tl.where(seen, _scales(page, slots, placement(VALUES, s)), 0)
             added += (_add(values, (weights * scales[:, None]).to(tl.bfloat16), sums[s], decay),)
         sums = added
 
-    if softmax.soft_cap is None:
+    if not softmax.is_capped:
         peak += offset
     index, total = index * splits + split, tl.where(total == 0, 1, total)
     tl.store(log_totals + index, peak + tl.log2(total), live)
     for s in tl.static_range(len(VALUES.placements)):
         _store_parts(
-            partials + index * VALUES.width, live, sums[s], 1 / total, VALUES.placements[s]
+            partials + index * VALUES.width, live, sums[s], 1 / total, placement(VALUES, s)
         )
 
 

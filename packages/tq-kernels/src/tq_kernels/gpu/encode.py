@@ -15,6 +15,7 @@ from tq_kernels.gpu.memory import (
     Sequences,
     load_vectors,
     padded,
+    placement,
     row_at,
     token_at,
 )
@@ -102,7 +103,7 @@ def _encode(
 ) -> None:
     for segment in tl.static_range(len(SIDE.placements)):
         _encode_segment(
-            source, live, maps, head, page, slot, nearest, SIDE, SIDE.placements[segment]
+            source, live, maps, head, page, slot, nearest, SIDE, placement(SIDE, segment)
         )
 
 

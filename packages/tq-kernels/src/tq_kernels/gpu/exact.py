@@ -64,23 +64,29 @@ def finish_attention(
 
     queries = _load_pieces(row_at(query, token + offset, head), live, KEYS.dim)
     state = (tl.zeros((ROWS, padded(VALUES.dim)), tl.float32), coded_peak, coded_total)
-    asking = (queries, start + offset, sequences, softmax)
+    asking = (queries, start + offset)
     oldest = oldest_seen(sequences, start + first_row // GROUP)
     exact_start = tl.load(sequences.exact_starts + seq)
     span = (oldest, tl.minimum(sequences.num_sinks, exact_start))
-    state = _absorb_stored(state, asking, sinks, seq, kv_head, span, KEYS, VALUES, 16)
+    state = _absorb_stored(
+        state, asking, sequences, softmax, sinks, seq, kv_head, span, KEYS, VALUES, 16
+    )
     span = (tl.maximum(oldest, exact_start), start)
-    state = _absorb_stored(state, asking, recent, seq, kv_head, span, KEYS, VALUES, min(32, TILE))
+    state = _absorb_stored(
+        state, asking, sequences, softmax, recent, seq, kv_head, span, KEYS, VALUES, min(32, TILE)
+    )
     visible = tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
     for first in range(tl.maximum(oldest - start, 0), visible, TILE):
         item = first + tl.arange(0, TILE)
         source = token + tl.minimum(item, count - 1)
         k = _load_pieces(row_at(key, source, kv_head), None, KEYS.dim)
         v = load_vectors(row_at(value, source, kv_head), None, VALUES.dim)
-        state = _absorb(state, asking, k, v, start + item, item[None, :] <= offset[:, None])
+        state = _absorb(
+            state, asking, sequences, softmax, k, v, start + item, item[None, :] <= offset[:, None]
+        )
 
     output, peak, total = state
-    if softmax.sink_logits is not None:
+    if softmax.has_sinks:
         total += tl.exp2(tl.load(softmax.sink_logits + head) * LOG2_E - peak)
     share = tl.exp2(coded_peak - peak)
     output = _unmap(output, partials + index * VALUES.width, share, live, values, kv_head, VALUES)
@@ -157,6 +163,8 @@ def _load_pieces(starts: tl.tensor, live: tl.tensor | None, DIM: tl.constexpr) -
 def _absorb_stored(
     state: tl.tuple,
     asking: tl.tuple,
+    sequences: Sequences,
+    softmax: Softmax,
     pool: Exact,
     seq: tl.tensor,
     kv_head: tl.tensor,
@@ -170,7 +178,9 @@ def _absorb_stored(
         stored = token_at(pool, seq, kv_head, tl.minimum(position, span[1] - 1), True)
         k = _load_pieces(stored, None, KEYS.dim)
         v = load_vectors(stored + VALUES.offset, None, VALUES.dim)
-        state = _absorb(state, asking, k, v, position, position[None, :] < span[1])
+        state = _absorb(
+            state, asking, sequences, softmax, k, v, position, position[None, :] < span[1]
+        )
     return state
 
 
@@ -178,6 +188,8 @@ def _absorb_stored(
 def _absorb(
     state: tl.tuple,
     asking: tl.tuple,
+    sequences: Sequences,
+    softmax: Softmax,
     keys: tl.tuple,
     values: tl.tensor,
     position: tl.tensor,
@@ -185,14 +197,14 @@ def _absorb(
 ) -> tl.tuple:
     """One step of the online softmax (Milakov and Gimelshein, 2018; FlashAttention)."""
     output, peak, total = state
-    queries, own_position, sequences, softmax = asking
+    queries, own_position = asking
     scores = tl.zeros((output.shape[0], values.shape[0]), tl.float32)
     for piece in tl.static_range(len(keys)):
         scores = tl.dot(queries[piece], keys[piece].T, scores, "tf32x3")
     scores *= softmax.scale
-    if softmax.soft_cap is not None:
+    if softmax.is_capped:
         scores = soft_capped(scores, softmax.soft_cap)
-    if sequences.sliding_window is not None:
+    if sequences.slides:
         visible &= position[None, :] >= oldest_seen(sequences, own_position)[:, None]
     scores = tl.where(visible, scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1))

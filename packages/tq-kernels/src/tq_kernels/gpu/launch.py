@@ -1,10 +1,12 @@
 """Arguments, grids and scratch for the kernels. None of them depends on a history's length."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton import cdiv
 
 from tq_core import Codec
@@ -27,8 +29,9 @@ class Launch(NamedTuple):
     options: dict[str, Any]
 
 
-class Side(NamedTuple):
-    """The compile-time shape of the keys, or of the values."""
+@dataclass(frozen=True)
+class Side:
+    """The compile-time shape of the keys or the values."""
 
     dim: int
     width: int
@@ -43,11 +46,14 @@ def run(launches: list[Launch], device: torch.device) -> None:
             kernel[grid](*arguments, **options)
 
 
-def _sides(cache: LayerCache) -> dict[str, Side]:
+def _shape(cache: LayerCache, group: int) -> dict[str, Any]:
+    """The options of every kernel. Without a register limit, ptxas may pick a lower one and spill."""
     keys, values, layout = cache.keys, cache.values, cache.layout
     return {
         "KEYS": Side(keys.dim, keys.width, 0, layout.key_placements),
         "VALUES": Side(values.dim, values.width, cache.value_offset, layout.value_placements),
+        "GROUP": group,
+        "maxnreg": 255,
     }
 
 
@@ -76,7 +82,14 @@ def _describe(
         Pages(cache.pages, cache.pages.stride(0), cache.pages.stride(1), batch.page_table),
         exact(cache.recent, batch.recent_table),
         exact(cache.sinks, batch.sink_table),
-        Sequences(batch.query_starts, batch.seq_lens, batch.exact_starts, cache.num_sinks, window),
+        Sequences(
+            batch.query_starts,
+            batch.seq_lens,
+            batch.exact_starts,
+            cache.num_sinks,
+            window or 0,
+            tl.constexpr(window is not None),
+        ),
     )
 
 
@@ -84,6 +97,18 @@ def _describe(
 def _nearest(device: torch.device) -> torch.Tensor:
     """`[bits, code or level, cell]`"""
     return torch.from_numpy(np.stack([tables.NEAREST_CODE, tables.NEAREST_LEVEL], 1)).to(device)
+
+
+def _softmax(scoring: Scoring) -> Softmax:
+    """Absent members are zero."""
+    cap, sinks = scoring.soft_cap, scoring.sink_logits
+    return Softmax(
+        scoring.scale * LOG2_E.value,
+        (cap or 0) * LOG2_E.value,
+        0 if sinks is None else sinks,
+        tl.constexpr(cap is not None),
+        tl.constexpr(sinks is not None),
+    )
 
 
 def _storing(
@@ -100,11 +125,12 @@ def _prepare(
     blocks = max(cdiv(tokens * group, options["ROWS"]), cdiv(tokens, TOKENS.value))
     jobs = cdiv(cache.keys.width, MAP_COLUMNS.value) if mapping else 0
     jobs += 2 - cache.latent if storing else 0
+    sizes = tokens * group, batch.size, batch.page_table.stride(0)
     return Launch(
         prepare,
         (blocks, cache.num_kv_heads, jobs),
-        (mapping, storing, tokens * group, batch.size, batch.page_table.stride(0)),
-        {**_sides(cache), "GROUP": group, **options},
+        (*(mapping or [None] * 5), *(storing or [None] * 9), *sizes),
+        {**_shape(cache, group), **options, "MAP": bool(mapping), "STORE": bool(storing)},
     )
 
 
@@ -139,12 +165,11 @@ def attend_launches(
     partials = query.new_empty((tokens, heads, splits, cache.values.width), dtype=torch.float32)
     log_totals = query.new_empty((tokens, heads, splits), dtype=torch.float32)
     pages, recent, sinks, sequences = _describe(cache, batch, scoring.sliding_window)
-    cap = scoring.soft_cap and scoring.soft_cap * LOG2_E.value
-    softmax = Softmax(scoring.scale * LOG2_E.value, cap, scoring.sink_logits)
+    softmax = _softmax(scoring)
 
     mapping = _rows(query), _maps(cache.keys), mapped, offsets, softmax.scale
     storing = _storing(key, value, cache, batch) if store else None
-    shape, results = {**_sides(cache), "GROUP": group}, (partials, log_totals)
+    shape, results = _shape(cache, group), (partials, log_totals)
     tiles = {"ROWS": paging.rows, "TILE": paging.tile, "PTX": gpu.use_ptx}
     tensors = map(_rows, (query, key, value, out))
     return [

@@ -48,15 +48,18 @@ class Sequences(NamedTuple):
     seq_lens: Any
     exact_starts: Any
     num_sinks: int
-    sliding_window: int | None
+    sliding_window: int
+    slides: tl.constexpr
 
 
 class Softmax(NamedTuple):
-    """`scale` and `soft_cap` are in base two. What is None is compiled out."""
+    """`scale` and `soft_cap` are in base two. The flags compile out what is unused."""
 
     scale: float
-    soft_cap: float | None
+    soft_cap: float
     sink_logits: Any
+    is_capped: tl.constexpr
+    has_sinks: tl.constexpr
 
 
 class Maps(NamedTuple):
@@ -79,6 +82,12 @@ class Encoder(NamedTuple):
 def padded(size: int) -> int:
     """The block size that holds `size` entries and that `tl.dot` accepts."""
     return max(16, 1 << (size - 1).bit_length())
+
+
+@triton.constexpr_function
+def placement(side: Any, segment: int) -> layout.Placement:
+    """Plain indexing would give a value that Triton 3.6 cannot pass to a function."""
+    return side.placements[segment]
 
 
 @triton.jit
@@ -118,7 +127,7 @@ def load_vectors(starts: tl.tensor, live: tl.tensor | None, DIM: tl.constexpr) -
 def oldest_seen(sequences: Sequences, position: tl.tensor) -> tl.tensor:
     """The first position that the query at `position` attends to."""
     oldest = tl.zeros_like(position)
-    if sequences.sliding_window is not None:
+    if sequences.slides:
         oldest = tl.maximum(position - sequences.sliding_window + 1, 0)
     return oldest
 

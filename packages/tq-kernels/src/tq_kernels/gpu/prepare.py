@@ -4,15 +4,27 @@ import triton
 import triton.language as tl
 
 from tq_kernels.gpu.encode import store_tokens
-from tq_kernels.gpu.memory import RUN, Maps, Rows, row_at
+from tq_kernels.gpu.memory import RUN, Encoder, Exact, Maps, Pages, Rows, Sequences, row_at
 
 MAP_COLUMNS = tl.constexpr(64)
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_seqs", "page_table_stride"])
 def prepare(
-    mapping: tl.tuple | None,
-    storing: tl.tuple | None,
+    query: Rows,
+    keys: Maps,
+    mapped: tl.tensor,
+    offsets: tl.tensor,
+    scale: tl.tensor,
+    key: Rows,
+    value: Rows,
+    key_encoder: Encoder,
+    value_encoder: Encoder,
+    pages: Pages,
+    recent: Exact,
+    sinks: Exact,
+    sequences: Sequences,
+    nearest: tl.tensor,
     num_rows: tl.tensor,
     num_seqs: tl.tensor,
     page_table_stride: tl.tensor,
@@ -20,19 +32,23 @@ def prepare(
     VALUES: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
+    MAP: tl.constexpr,
+    STORE: tl.constexpr,
 ) -> None:
-    """`mapping` and `storing` are the leading arguments of the two jobs; either may be None.
+    """Without `MAP` the arguments up to `scale` are None; without `STORE`, those up to `nearest`.
 
     Grid: blocks of rows or tokens; KV heads; runs of mapped columns, then keys and values.
     """
     job = tl.program_id(2)
-    if mapping is not None:
+    if MAP:
         if (job * MAP_COLUMNS < KEYS.width) & (tl.program_id(0) * ROWS < num_rows):
-            _map_queries(*mapping, num_rows, KEYS, GROUP, ROWS)
+            _map_queries(query, keys, mapped, offsets, scale, num_rows, KEYS, GROUP, ROWS)
         job -= (KEYS.width + MAP_COLUMNS - 1) // MAP_COLUMNS
-    if storing is not None:  # noqa: SIM102 (this test is made at compile time, the next is not)
+    if STORE:  # noqa: SIM102 (this test is made at compile time, the next is not)
         if job >= 0:
-            store_tokens(*storing, page_table_stride, num_seqs, job, KEYS, VALUES)
+            sides = (key, value, key_encoder, value_encoder)
+            pools = (pages, recent, sinks, sequences, nearest)
+            store_tokens(*sides, *pools, page_table_stride, num_seqs, job, KEYS, VALUES)
 
 
 @triton.jit
