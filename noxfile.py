@@ -8,8 +8,11 @@ LOOPBACK = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKE
 WITHOUT_VLLM = ["tq-core", "tq-kernels", "tq-cache", "tq-eval"]
 
 
-def pytest(session: nox.Session, package: str, **env: str) -> None:
-    session.run("pytest", f"packages/{package}", *session.posargs, env={**LOOPBACK, **env})
+def pytest(session: nox.Session, package: str, workers: int = 2, **env: str) -> None:
+    # Idle OpenMP threads spin by default, which starves the other pytest workers.
+    env = {**LOOPBACK, "OMP_WAIT_POLICY": "passive", **env}
+    parallel = f"--numprocesses={workers}", "--dist=worksteal"
+    session.run("pytest", *parallel, f"packages/{package}", *session.posargs, env=env)
 
 
 @nox.session
@@ -36,7 +39,18 @@ def tests(session: nox.Session, package: str) -> None:
 @nox.session(name="kernel-budget")
 def kernel_budget(session: nox.Session) -> None:
     """Compile the Triton kernels for real GPUs, and hold them to their instruction budgets."""
-    session.run("python", "-m", "tq_kernels.gpu.budget")
+    session.run("python", "-m", "tq_kernels.gpu.budget", *session.posargs)
+
+
+@nox.session(name="kernel-budget-triton-3.6")
+def kernel_budget_oldest(session: nox.Session) -> None:
+    """The same with the oldest supported Triton, laid over the workspace's."""
+    folder = str(session.cache_dir.resolve() / "triton-3.6")
+    session.run(
+        "uv", "pip", "install", "--no-config", "--no-deps", "--target", folder, "triton==3.6.0"
+    )
+    command = "python", "-m", "tq_kernels.gpu.budget", "--arch", "90", *session.posargs
+    session.run(*command, env={"PYTHONPATH": folder})
 
 
 @nox.session(name="tests-vllm")
@@ -52,5 +66,5 @@ def tests_gpu(session: nox.Session) -> None:
     session.run(
         "python", "-c", f"import sys, torch; torch.cuda.is_available() or sys.exit({missing!r})"
     )
-    for package in "tq-kernels", "tq-cache", "tq-vllm":
-        pytest(session, package, TQ_TEST_GPU="1")
+    for package, workers in ("tq-kernels", 8), ("tq-cache", 8), ("tq-vllm", 0):
+        pytest(session, package, workers, TQ_TEST_GPU="1")

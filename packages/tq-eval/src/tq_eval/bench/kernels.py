@@ -122,14 +122,18 @@ class _Bench:
                 tq_kernels.store(key, value, problem.cache, batch)
 
         dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
-        whole = [
+        q, k, v = [
             x[0].transpose(0, 1)[None].to(dtype)
             for x in (problem.queries, problem.keys, problem.values)
         ]
         exact = functools.partial(
-            scaled_dot_product_attention, *whole, is_causal=True, enable_gqa=True
+            scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True
         )
-        name, entrants = f"prefill, {case}", {"SDPA": lambda: [exact], "4-bit": lambda: [ours]}
+        name = f"prefill, {case}"
+        entrants: dict[str, Callable[[], Calls]] = {
+            "SDPA": lambda: [exact],
+            "4-bit": lambda: [ours],
+        }
         rival, own = self.log.race(name, entrants, graph=False).values()
         aim = " (aim 0.87x)" if self.device.type == "cuda" else ""
         self.table.add_row(

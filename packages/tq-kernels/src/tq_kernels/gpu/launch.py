@@ -47,7 +47,7 @@ def run(launches: list[Launch], device: torch.device) -> None:
 
 
 def _shape(cache: LayerCache, group: int) -> dict[str, Any]:
-    """The options of every kernel. Without a register limit, ptxas may pick a lower one and spill."""
+    """Every kernel's options. Without a register limit, ptxas may pick a lower one and spill."""
     keys, values, layout = cache.keys, cache.values, cache.layout
     return {
         "KEYS": Side(keys.dim, keys.width, 0, layout.key_placements),
