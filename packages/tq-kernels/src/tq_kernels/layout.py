@@ -6,8 +6,8 @@ A page holds, in order:
 - each key segment, as `[PAGE_TOKENS, code_bytes]`;
 - the bfloat16 scales, keys' first, in pairs: `[pairs, PAGE_TOKENS, 2]`.
 
-So the axis that attention sums over is contiguous in both keys and values. The scales come last
-because the CPU kernels read whole vectors, which may run a little past a segment's end.
+So the axis that attention sums over is contiguous in both keys and values. The CPU kernels read 16
+columns at a time, and what follows a segment must cover that; only the tiniest pages need padding.
 
 A token's `code_bytes` are one or more equal *planes*. One byte from the same *column* of each plane
 holds `parts` consecutive codes. `FIELDS` says where their bits are.
@@ -120,7 +120,8 @@ class PageLayout:
     @functools.cached_property
     def token_bytes(self) -> int:
         pairs = (_scales(self.keys + self._own_values) + 1) // 2
-        return _code_bytes(self.keys + self._own_values) + 4 * pairs
+        tail = max(_code_bytes(self.keys) + 4 * pairs, _overrun(self._own_values))
+        return _code_bytes(self._own_values) + tail
 
     @property
     def page_bytes(self) -> int:
@@ -168,3 +169,7 @@ def _code_bytes(segments: tuple[Segment, ...]) -> int:
 
 def _scales(segments: tuple[Segment, ...]) -> int:
     return sum(segment.scales for segment in segments)
+
+
+def _overrun(values: tuple[Segment, ...]) -> int:
+    return max((-(segment.width // num_parts(segment.bits)) % 16 for segment in values), default=0)

@@ -80,13 +80,15 @@ def attend(
 ) -> None:
     step, keys, values, *pools = memory.describe(cache, batch)
     threads, (tokens, heads, _) = torch.get_num_threads(), query.shape
-    group = heads // step.num_kv_heads
+    group = heads // cache.num_kv_heads
     capacity = min(_MAX_ROWS, (batch.max_query_len * group + 15) // 16 * 16)
-    blocks = step.num_kv_heads * max(step.num_seqs, tokens * group // capacity)
+    blocks = cache.num_kv_heads * max(batch.size, tokens * group // capacity)
     splits = min(threads, -(-_TASKS_PER_THREAD * threads // blocks))
     stride = softmax.row_stride(max(keys.dim, keys.width, values.dim, values.width))
-    scratch = memory.empty(threads, softmax.scratch_floats(capacity, stride))
-    partials = memory.empty(tokens * heads * splits, _PARTIAL_HEADER + values.dim)
+    share = softmax.scratch_floats(capacity, stride)
+    scratch = memory.empty(
+        threads * share + tokens * heads * splits * (_PARTIAL_HEADER + values.dim)
+    )
     plan = _Plan(
         scoring.scale * _LOG2_E,
         (scoring.soft_cap or 0) * _LOG2_E,
@@ -97,9 +99,9 @@ def attend(
         capacity,
         stride,
         cache.layout.page_bytes,
-        partials.data_ptr(),
+        scratch.data_ptr() + 4 * threads * share,
         scratch.data_ptr(),
-        4 * scratch.shape[1],
+        4 * share,
     )
     job = (plan, *map(memory.rows, (query, key, value, out)), step, keys, values, *pools)
     _attend(job, threads)
@@ -214,7 +216,7 @@ def _attend_exact(job: _Job, block: Block, task: _Task) -> None:
             if block.soft_cap:
                 softmax.cap_scores(block, row, float32(0))
             hidden = _list_index(block.oldest[row], num_sinks, exact_start) - first
-            softmax.absorb(block, row, max(0, hidden), min(count, visible))
+            softmax.absorb(block, row, max(0, hidden), min(count, visible), True)
         for lane in range(count):
             value = _exact_token(job, task, first + lane, num_sinks, older)[1]
             memory.read_floats(block.panel + lane * value_dim, value, value_dim, dtype)

@@ -15,13 +15,12 @@ from tq_kernels.cpu.simd import (
     halves,
     inlined,
     jit,
-    keep_lanes,
     load,
     max_lane,
     pointer,
     save,
 )
-from tq_kernels.cpu.softmax import Block, absorb, cap_scores
+from tq_kernels.cpu.softmax import Block, absorb, cap_scores, keep_lanes
 from tq_kernels.layout import LEVEL_BIAS, MAX_SEGMENTS, PAGE_TOKENS, Placement
 from tq_kernels.tables import PARTS
 
@@ -55,7 +54,7 @@ def attend_pages(
         for row in range(rows):
             if block.soft_cap:
                 cap_scores(block, row, block.offset[row])
-            absorb(block, row, max(first, block.oldest[row] - column * PAGE_TOKENS), end)
+            absorb(block, row, max(first, block.oldest[row] - column * PAGE_TOKENS), end, False)
         lane = 0
         for segment in range(values.num_segments):
             place = memory.placement(values, segment)
@@ -119,14 +118,20 @@ def _accumulate(
     stride = panels.value_group_bytes(place)
     panels.expand_values(page, place, panel, block.cursor)
     save(block.spare, keep_lanes(panels.scales(page, place), first, end, 0))
-    codes = pointer(block.spare + PAGE_TOKENS, uint8)
+    # Rounding has a long chain of dependent steps. In a loop of their own, the rows overlap.
     for row in range(rows):
         weights = load(block.scores + row * PAGE_TOKENS, PAGE_TOKENS) * load(
             block.spare, PAGE_TOKENS
         )
         early, late = halves(weights)
         step = max_lane(early + late) * float32(1 / 255) + float32(_TINY)
-        save(codes, convert(convert(weights * (float32(1) / step) + 0.5, int32), uint8))
+        save(
+            pointer(block.weights, uint8) + row * PAGE_TOKENS,
+            convert(convert(weights * (float32(1) / step) + 0.5, int32), uint8),
+        )
+        block.step[row] = step
+    for row in range(rows):
+        codes, step = pointer(block.weights, uint8) + row * PAGE_TOKENS, block.step[row]
         for lane in range(0, lanes, 64):
             total = output + (row * block.stride + lane)
             products = panels.value_products(panel + 4 * lane, codes, stride, block.cursor)

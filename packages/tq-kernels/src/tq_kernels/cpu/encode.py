@@ -63,9 +63,10 @@ def _encoder(codec: Any) -> _Encoder:
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
     threads, described = torch.get_num_threads(), memory.describe(cache, batch)
     longest = max(max(side.dim, side.width) for side in described[1:3])
-    scratch = memory.empty(threads, _SCRATCH_VECTORS * longest)
-    job = _Job(
-        _Scratch(scratch.data_ptr(), scratch.shape[1]),
+    share = _SCRATCH_VECTORS * longest
+    scratch = memory.empty(threads * share)
+    job = (
+        _Scratch(scratch.data_ptr(), share),
         _encoder(cache.keys),
         _encoder(cache.values),
         memory.rows(key),

@@ -1,7 +1,8 @@
 """Tensors as the addresses and byte strides that make up a kernel's job."""
 
 import functools
-from typing import NamedTuple
+import weakref
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,8 +63,8 @@ class Step(NamedTuple):
     """In bytes, in an exact token. Values with none are the keys' leading part."""
 
 
-def empty(count: int, floats: int) -> torch.Tensor:
-    return torch.empty((count, floats), dtype=torch.float32, device="cpu")
+def empty(floats: int) -> torch.Tensor:
+    return torch.empty(floats, dtype=torch.float32, device="cpu")
 
 
 def rows(tensor: torch.Tensor) -> Rows:
@@ -71,18 +72,13 @@ def rows(tensor: torch.Tensor) -> Rows:
     return Rows(tensor.data_ptr(), token_stride * size, head_stride * size)
 
 
-def _pool(pool: torch.Tensor, table: torch.Tensor, block_tokens: int) -> Pool:
-    strides, size = pool.stride(), pool.itemsize
-    return Pool(
-        pool.data_ptr(),
-        strides[0] * size,
-        strides[1] * size,
-        strides[2] * size,
-        block_tokens,
-        table.data_ptr(),
-        table.stride(0),
-        table.shape[1],
-    )
+def _pool(pool: torch.Tensor, block_tokens: int) -> tuple[int, ...]:
+    block, head, token = (stride * pool.itemsize for stride in pool.stride()[:3])
+    return pool.data_ptr(), block, head, token, block_tokens
+
+
+def _table(table: torch.Tensor) -> tuple[int, ...]:
+    return table.data_ptr(), table.stride(0), table.shape[1]
 
 
 @functools.cache
@@ -103,25 +99,51 @@ def _side(codec: Codec, placements: tuple[Placement, ...]) -> Side:
     )
 
 
-def describe(cache: LayerCache, batch: Batch) -> tuple[Step, Side, Side, Pool, Pool, Pool]:
-    """The step, the keys, the values, and the pools of pages, recent tokens and sinks."""
+def _describe_cache(cache: LayerCache) -> tuple[Any, ...]:
+    size = cache.recent.itemsize
     return (
-        Step(
-            batch.query_starts.data_ptr(),
-            batch.seq_lens.data_ptr(),
-            batch.exact_starts.data_ptr(),
-            batch.size,
+        (
             cache.num_kv_heads,
             cache.num_sinks,
             DTYPES.index(cache.recent.dtype),
-            cache.recent.itemsize,
-            cache.value_offset * cache.recent.itemsize,
+            size,
+            cache.value_offset * size,
         ),
         _side(cache.keys, cache.layout.key_placements),
         _side(cache.values, cache.layout.value_placements),
-        _pool(cache.pages, batch.page_table, PAGE_TOKENS),
-        _pool(cache.recent, batch.recent_table, cache.recent.shape[2]),
-        _pool(cache.sinks, batch.sink_table, cache.sinks.shape[2]),
+        _pool(cache.pages, PAGE_TOKENS),
+        _pool(cache.recent, cache.recent.shape[2]),
+        _pool(cache.sinks, cache.sinks.shape[2]),
+    )
+
+
+def _describe_batch(batch: Batch) -> tuple[Any, ...]:
+    lengths = batch.query_starts, batch.seq_lens, batch.exact_starts
+    tables = batch.page_table, batch.recent_table, batch.sink_table
+    return (*(tensor.data_ptr() for tensor in lengths), batch.size), *map(_table, tables)
+
+
+# Both are frozen, and a cache serves many steps as a batch serves many layers.
+_described: weakref.WeakKeyDictionary[LayerCache | Batch, tuple[Any, ...]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def describe(cache: LayerCache, batch: Batch) -> tuple[Any, ...]:
+    """The fields of a `Step`, the two `Side`s, and the `Pool`s of pages, recent tokens and sinks."""
+    shape, keys, values, pages, recent, sinks = _described.get(cache) or _described.setdefault(
+        cache, _describe_cache(cache)
+    )
+    lengths, page_table, recent_table, sink_table = _described.get(batch) or _described.setdefault(
+        batch, _describe_batch(batch)
+    )
+    return (
+        lengths + shape,
+        keys,
+        values,
+        pages + page_table,
+        recent + recent_table,
+        sinks + sink_table,
     )
 
 

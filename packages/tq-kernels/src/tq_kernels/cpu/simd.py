@@ -177,6 +177,7 @@ _define(operator.sub, "sub", "fsub")
 _define(operator.mul, "mul", "fmul")
 _define(operator.truediv, "sdiv", "fdiv")
 _define(operator.and_, "and_")
+_define(operator.xor, "xor")
 _define(operator.or_, "or_")
 _define(operator.lshift, "shl")
 _define(operator.rshift, "lshr")
@@ -216,19 +217,18 @@ sum_lanes = _reduction(ir.IRBuilder.fadd)
 
 
 @intrinsic
-def keep_lanes(_: Any, vector: Any, low: Any, high: Any, fill: Any) -> Lowering:
-    """`vector` in lanes `low` up to `high`, and `fill` in the others."""
-    numbers = VectorType(types.int32, vector.lanes)
+def interleave(_: Any, a: Any, b: Any) -> Lowering:
+    """Within every 16 bytes, alternate the lanes of `a` and `b`: the low halves, then the high."""
+    span = 128 // a.dtype.bitwidth
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = ir.Constant(context.get_value_type(numbers), list(range(vector.lanes)))
-        inside = builder.and_(
-            builder.icmp_signed(">=", lanes, _broadcast(context, builder, args[1], low, numbers)),
-            builder.icmp_signed("<", lanes, _broadcast(context, builder, args[2], high, numbers)),
-        )
-        return builder.select(inside, args[0], _broadcast(context, builder, args[3], fill, vector))
+        low = [i // span * span + i % span // 2 + i % 2 * a.lanes for i in range(a.lanes)]
+        parts = [
+            shuffle(builder, args[0], args[1], [i + skip for i in low]) for skip in (0, span // 2)
+        ]
+        return context.make_tuple(builder, signature.return_type, parts)
 
-    return vector(vector, low, high, fill), lower
+    return types.UniTuple(a, 2)(a, a), lower
 
 
 @intrinsic
@@ -250,18 +250,3 @@ def halves(_: Any, vector: Any) -> Lowering:
         return context.make_tuple(builder, signature.return_type, parts)
 
     return types.UniTuple(half, 2)(vector), lower
-
-
-@intrinsic
-def interleave(_: Any, a: Any, b: Any) -> Lowering:
-    """Within every 16 bytes, alternate the lanes of `a` and `b`: the low halves, then the high."""
-    span = 128 // a.dtype.bitwidth
-
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        low = [i // span * span + i % span // 2 + i % 2 * a.lanes for i in range(a.lanes)]
-        parts = [
-            shuffle(builder, args[0], args[1], [i + skip for i in low]) for skip in (0, span // 2)
-        ]
-        return context.make_tuple(builder, signature.return_type, parts)
-
-    return types.UniTuple(a, 2)(a, a), lower

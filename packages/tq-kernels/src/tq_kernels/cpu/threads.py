@@ -7,6 +7,7 @@ takes one *job*: nested named tuples of integers and floats, which it sees as a 
 import ctypes
 import functools
 import hashlib
+import itertools
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -61,6 +62,7 @@ class Kernel:
     def __init__(self, entry: Callable[[Any], None], job: type) -> None:
         self._entry = entry
         self._struct = struct.Struct(f"{8 * _COUNTERS}x{_format(_dtype(job))}")
+        self._buffer = ctypes.c_int64 * (self._struct.size // 8)
 
     @functools.cached_property
     def _compiled(self) -> Any:
@@ -69,7 +71,8 @@ class Kernel:
         return numba.cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(self._entry)
 
     def __call__(self, job: tuple[tuple[Any, ...], ...], threads: int) -> None:
-        memory = ctypes.create_string_buffer(self._struct.pack(*sum(job, ())))
+        memory = self._buffer()
+        self._struct.pack_into(memory, 0, *itertools.chain(*job))
         _parallel(self._compiled.address, memory, threads, 0)
 
 
