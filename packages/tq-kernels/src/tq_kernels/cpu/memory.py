@@ -10,7 +10,17 @@ from numba import float32, int32, int64, uint8, uint16, uint32
 from numpy.typing import NDArray
 
 from tq_core import Codec
-from tq_kernels.cpu.simd import Pointer, convert, jit, load, pointer, save, swap_float16, view
+from tq_kernels.cpu.simd import (
+    Pointer,
+    convert,
+    inlined,
+    jit,
+    load,
+    pointer,
+    save,
+    swap_float16,
+    view,
+)
 from tq_kernels.layout import PAGE_TOKENS, Placement
 from tq_kernels.paged import DTYPES, Batch, LayerCache
 
@@ -130,7 +140,7 @@ _described: weakref.WeakKeyDictionary[LayerCache | Batch, tuple[Any, ...]] = (
 
 
 def describe(cache: LayerCache, batch: Batch) -> tuple[Any, ...]:
-    """The fields of a `Step`, the two `Side`s, and the `Pool`s of pages, recent tokens and sinks."""
+    """The fields of a `Step`, both `Side`s, and the `Pool`s of pages, recent tokens and sinks."""
     shape, keys, values, pages, recent, sinks = _described.get(cache) or _described.setdefault(
         cache, _describe_cache(cache)
     )
@@ -147,7 +157,7 @@ def describe(cache: LayerCache, batch: Batch) -> tuple[Any, ...]:
     )
 
 
-@jit
+@inlined
 def placement(side: Side, segment: int) -> Placement:
     p = pointer(side.placements, int64) + segment * _PLACEMENT_FIELDS
     return Placement(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7])

@@ -30,6 +30,9 @@ from tq_kernels.tables import LEVELS, MASKS, PARTS, PLANES, SHIFTS
 _GROUP_BYTES = 4 * PAGE_TOKENS
 _TOKEN_GROUPS = PAGE_TOKENS // 4
 
+_SQUARE = (PAGE_TOKENS, _TOKEN_GROUPS)
+"""The rows and words of keys and of values alike, at four bits and head size 128."""
+
 Pair = tuple[int, int]
 
 
@@ -43,6 +46,12 @@ def fetch_ahead(cursor: Pointer) -> None:
     prefetch(pointer(address, uint8))
     prefetch(pointer(address + step, uint8))
     cursor[0] = address + 2 * step
+
+
+@inlined
+def num_columns(place: Placement) -> int:
+    """By a shift, since this runs for every page and division is slow."""
+    return place.width >> (PARTS[place.bits] // 4 + 1)
 
 
 @jit
@@ -139,8 +148,10 @@ def _expand(
     steps: Pair,
     cursor: Pointer,
 ) -> None:
-    """Each branch inlines a copy in which the bit fields are constants."""
-    if bits == 4:
+    """Each branch inlines a copy in which the bit fields, or all the strides too, are constants."""
+    if bits == 4 and shape == _SQUARE and strides[0] == PAGE_TOKENS:
+        _expand_as(np.int64(4), bias, source, _SQUARE, (PAGE_TOKENS, 0), panel, steps, cursor)
+    elif bits == 4:
         _expand_as(np.int64(4), bias, source, shape, strides, panel, steps, cursor)
     elif bits == 3:
         _expand_as(np.int64(3), bias, source, shape, strides, panel, steps, cursor)
@@ -150,16 +161,16 @@ def _expand(
         _expand_as(np.int64(1), bias, source, shape, strides, panel, steps, cursor)
 
 
-@jit
+@inlined
 def key_groups(place: Placement) -> int:
     parts = PARTS[place.bits]
-    return parts * ((place.width // parts + 3) // 4)
+    return parts * ((num_columns(place) + 3) // 4)
 
 
 @jit
 def expand_keys(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer) -> None:
     """Levels plus `LEVEL_BIAS`, part by part, each part padded to a whole group."""
-    columns = place.width // PARTS[place.bits]
+    columns = num_columns(place)
     words = (columns + 3) // 4
     shape, strides = (PAGE_TOKENS, words), (place.token_stride, columns)
     steps = (_GROUP_BYTES, words * _GROUP_BYTES)
@@ -168,12 +179,12 @@ def expand_keys(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer
     )
 
 
-@jit
+@inlined
 def value_lanes(place: Placement) -> int:
     return (place.width + 63) // 64 * 64
 
 
-@jit
+@inlined
 def value_group_bytes(place: Placement) -> int:
     """One vector longer than the lanes, for a ragged last part to run into."""
     return 4 * value_lanes(place) + 64
@@ -192,7 +203,7 @@ def _four_tokens(source: Pointer, stride: int) -> Vector:
 @jit
 def _expand_latent(source: Pointer, place: Placement, panel: Pointer, cursor: Pointer) -> None:
     """`expand_values` for a segment that is stored as a key."""
-    bits, stride, columns = place.bits, place.token_stride, place.width // PARTS[place.bits]
+    bits, stride, columns = place.bits, place.token_stride, num_columns(place)
     for group in range(_TOKEN_GROUPS):
         for column in range((columns - 1) // 16 * 16, -1, -16):
             fetch_ahead(cursor)
@@ -213,7 +224,7 @@ def expand_values(page: Pointer, place: Placement, panel: Pointer, cursor: Point
     if place.byte_stride == 1:
         _expand_latent(page + place.offset, place, panel, cursor)
         return
-    columns = place.width // PARTS[place.bits]
+    columns = num_columns(place)
     shape, strides = (columns, _TOKEN_GROUPS), (PAGE_TOKENS, columns * PAGE_TOKENS)
     steps = (value_group_bytes(place), 4 * columns)
     _expand(place.bits, np.int64(0), page + place.offset, shape, strides, panel, steps, cursor)
