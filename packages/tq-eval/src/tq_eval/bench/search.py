@@ -99,4 +99,5 @@ def bench_search(paths: list[Path], count: int) -> None:
                 str(bits), name, f"{size:.0f}", *(f"{x:.3f}" for x in (recall, building, searching))
             )
         table.add_section()
+    table.caption = "faiss's bytes include its codebooks and rotation. Ours come from a seed."
     Console().print(table)
