@@ -12,7 +12,7 @@ import triton
 
 from tq_kernels.gpu.coded import attend_pages
 from tq_kernels.gpu.device import Gpu
-from tq_kernels.gpu.launch import attend_launches
+from tq_kernels.gpu.launch import Launch, attend_launches, store_launches
 from tq_kernels.gpu.offline import compile_launch
 from tq_kernels.paged import Scoring
 from tq_kernels.synthetic import Problem, Shape
@@ -36,6 +36,7 @@ class Case(NamedTuple):
     """The store takes most of the compile time, and does not depend on the number of queries."""
     budget: tuple[int, int] | None = None
     rules: bool = False
+    use_ptx: bool = True
 
 
 def _shape(head_dim: int = 128, bits: int = 4, **options: Any) -> Shape:
@@ -48,12 +49,13 @@ def _cases(everything: bool) -> Iterator[Case]:
             if everything or bits == 4 or arch == 90:
                 name, store = f"{bits}-bit decode", everything or bits == 4
                 yield Case(arch, name, _shape(128, bits), 1, store, budget if arch == 90 else None)
-        yield Case(arch, "prefill", _shape(), 128)
+        yield Case(arch, "prefill", _shape(), 128, store=everything or arch == 90)
         if everything or arch == 80:
             yield Case(arch, "float16 decode", _shape(dtype=torch.float16), store=True)
             yield Case(arch, "float16 prefill", _shape(dtype=torch.float16), 128)
         if everything or arch == 90:
             yield Case(arch, "window, cap and sinks", _shape(), rules=True)
+            yield Case(arch, "portable look-up", _shape(), use_ptx=False)
             yield Case(arch, "4 speculative tokens", _shape(), 4)
             yield Case(
                 arch, "MLA, 16 heads", Shape.latent(16, dtype=torch.bfloat16), store=everything
@@ -67,14 +69,26 @@ def _cases(everything: bool) -> Iterator[Case]:
                 yield Case(arch, f"head {head_dim} prefill", _shape(head_dim), 128)
 
 
+def _launches(case: Case, problem: Problem, gpu: Gpu) -> list[Launch]:
+    """A decode step stores in its first launch. A chunk is stored by a launch of its own."""
+    query, key, value, cache, batch, scoring = problem.last_step()
+    out, fused = query.new_empty(*query.shape[:2], cache.values.dim), case.new_tokens == 1
+    step = query, key, value, cache, batch, scoring, out
+    launches = attend_launches(*step, gpu=gpu, store=case.store and fused)
+    return (
+        launches + store_launches(key, value, cache, batch)
+        if case.store and not fused
+        else launches
+    )
+
+
 def _check(case: Case) -> list[tuple[str, bool]]:
     """A line for each launch, and whether it is within its limits."""
     problem = Problem(case.shape, [256, 256], history=256 - case.new_tokens)
     if case.rules:
         problem.scoring = Scoring(1.0, 100, 30.0, torch.zeros(problem.queries[0].shape[1]))
-    step, gpu, lines = problem.last_step(), Gpu(case.arch, 132, use_ptx=True), []
-    out = step[0].new_empty(*step[0].shape[:2], problem.cache.values.dim)
-    for launch in attend_launches(*step, out, gpu=gpu, store=case.store):
+    gpu, lines = Gpu(case.arch, 132, case.use_ptx), []
+    for launch in _launches(case, problem, gpu):
         code = compile_launch(launch, case.arch)
         line = (
             f"sm_{case.arch:<4}{case.name:22}{launch.kernel.__name__:17}{code.registers:3} "

@@ -48,7 +48,9 @@ def paging(cache: LayerCache, rows: int) -> Paging:
         return Paging(block, 64 if widest <= 128 else 32, 4 if widest <= 128 else 8, stages=3)
     narrow = max(segment.bits for segment in cache.keys.segments + cache.values.segments) < 4
     tile = 64 if narrow and widest <= 128 and rows <= 8 else 32
-    return Paging(max(8, next_power_of_2(rows)), tile, max(1, widest // 128), stages=5)
+    return Paging(
+        max(8, next_power_of_2(rows)), tile, max(1, widest // 128), 5 if widest <= 256 else 2
+    )
 
 
 def finishing(cache: LayerCache, rows: int, gpu: Gpu) -> dict[str, int]:
