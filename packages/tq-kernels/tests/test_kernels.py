@@ -216,6 +216,18 @@ def test_extreme_values_survive_store_and_attention(kernels, magnitude):
     assert (coded - exact).norm() <= 0.2 * exact.norm()
 
 
+def test_attention_with_the_portable_lookup(triton_device):
+    from tq_kernels.gpu import device, launch
+
+    problem = Problem(Shape.uniform(64), [201], triton_device, history=200)
+    arguments = problem.last_step()
+    out, expected = torch.empty_like(arguments[0]), torch.empty_like(arguments[0])
+    portable = device.Gpu(arch=90, multiprocessors=1, use_ptx=False)
+    launch.run(launch.attend_launches(*arguments, out, gpu=portable), out.device)
+    twin.attend(*arguments, expected)
+    assert relative_errors(out, expected).max() < TOLERANCE
+
+
 def test_offsets_past_four_gibibytes(kernels):
     problem = Problem(Shape.uniform(32, num_kv_heads=1), [129], kernels)
     shape = problem.cache.pages.shape

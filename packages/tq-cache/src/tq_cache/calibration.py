@@ -1,5 +1,6 @@
 """Calibrate once per model, and keep the profile on disk."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -7,6 +8,7 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,12 +26,23 @@ _METHOD = 1
 logger = logging.getLogger(__name__)
 
 
+class _WideLinear(torch.overrides.TorchFunctionMode):
+    """Multiplies 16-bit layers in float32, which most CPUs do several times faster."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.linear or kwargs or args[0].itemsize != 2:
+            return func(*args, **(kwargs or {}))
+        return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
+
+
 def profile_directory() -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("TQ_CACHE_DIR") or caches / "turboquant").expanduser()
 
 
-def cached_profile(identity: Identity, sample: Sample, run: Forward) -> tuple[Profile, str]:
+def cached_profile(
+    identity: Identity, sample: Sample, run: Forward, device: torch.device
+) -> tuple[Profile, str]:
     """The model's profile and where it came from. `run` is called only if none is cached."""
     key = json.dumps(
         [_METHOD, asdict(identity), *(tensor.tolist() for tensor in sample)], sort_keys=True
@@ -41,7 +54,7 @@ def cached_profile(identity: Identity, sample: Sample, run: Forward) -> tuple[Pr
         except ProfileError as error:
             logger.warning("Calibrating again, because %s", error)
     recorder = Recorder()
-    with torch.no_grad():
+    with torch.no_grad(), _WideLinear() if device.type == "cpu" else contextlib.nullcontext():
         for ids, positions in zip(*sample, strict=True):
             run(ids, positions, recorder)
     profile = Profile(identity, recorder.statistics(len(sample.ids)))

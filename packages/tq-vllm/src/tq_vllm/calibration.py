@@ -56,7 +56,7 @@ def find_profile(
         model_config.get_vocab_size(),
         model_config.max_model_len,
     )
-    return cached_profile(identity, sample, run)
+    return cached_profile(identity, sample, run, device)
 
 
 @dataclass

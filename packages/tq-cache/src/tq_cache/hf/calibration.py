@@ -141,7 +141,7 @@ def _calibrate(model: PreTrainedModel, identity: Identity, tokenizer: Any) -> Pr
         raise unsupported(f"{type(model).__name__}, whose attention cannot be replaced")
     encode = _encoder(model, tokenizer)
     sample = calibration_sample(encode, config.vocab_size, config.max_position_embeddings)
-    profile, origin = cached_profile(identity, sample, run)
+    profile, origin = cached_profile(identity, sample, run, model.device)
     if len(profile.layers) != config.num_hidden_layers:
         raise unsupported(f"{type(model).__name__}, since not all its layers use attention")
     logger.info("TurboQuant profile: %s", origin)

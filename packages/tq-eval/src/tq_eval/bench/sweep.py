@@ -16,7 +16,7 @@ def configurations(problems: list[Problem], full: bool) -> dict[str, Callable[[]
     """Without a GPU the launches run in Triton's interpreter, as a rehearsal."""
     device = problems[0].cache.pages.device
     gpu = inspect_device(device) if device.type == "cuda" else interpreter.start()
-    usual = tuning.paging(problems[0].cache, problems[0].shape.group)
+    usual = tuning.paging(problems[0].cache, problems[0].shape.group, gpu)
     grid = itertools.product((32, 64), (3, 5), (8, 12, 16, 24)) if full else [(64, 3, 8)]
     others = (
         usual._replace(tile=tile, stages=stages, occupancy=warps) for tile, stages, warps in grid

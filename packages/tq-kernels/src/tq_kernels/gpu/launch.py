@@ -157,7 +157,10 @@ def attend_launches(
     (tokens, heads, _), kv_heads = query.shape, cache.num_kv_heads
     group = heads // kv_heads
     rows = batch.max_query_len * group
-    paging, finishing = paging or tuning.paging(cache, rows), tuning.finishing(cache, rows, gpu)
+    paging, finishing = (
+        paging or tuning.paging(cache, rows, gpu),
+        tuning.finishing(cache, rows, gpu),
+    )
     splits = paging.splits(kv_heads * max(batch.size, tokens * group // paging.rows), gpu)
 
     mapped = query.new_empty((tokens, heads, cache.keys.width), dtype=torch.bfloat16)

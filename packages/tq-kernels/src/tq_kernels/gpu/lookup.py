@@ -13,13 +13,18 @@ from tq_kernels import tables
 from tq_kernels.layout import FIELDS, LEVEL_BIAS, num_parts, num_planes
 
 
+def _table(bits: int) -> tuple[int, ...]:
+    """The biased levels as bytes, in four 32-bit words."""
+    entries = bytes(level + LEVEL_BIAS for level in Segment(1, bits).levels).ljust(16, b"\0")
+    return tuple(int.from_bytes(entries[i : i + 4], "little") for i in range(0, 16, 4))
+
+
 def _ptx(bits: int, part: int) -> str:
     """Four columns (`$2` on, a register a plane) to one part's four levels (`$0`, `$1`).
 
     The two parts of a pair repeat most lines, and the assembler computes those once.
     """
-    entries = bytes(level + LEVEL_BIAS for level in Segment(1, bits).levels).ljust(16, b"\0")
-    table = [int.from_bytes(entries[i : i + 4], "little") for i in range(0, 16, 4)]
+    table = _table(bits)
     # A zero that the assembler cannot foresee stops it from reloading a constant for every prmt.
     lines = ["mov.u32 zero, %lanemask_lt", "shr.u32 zero, zero, 31", "mov.b32 pair, 0"]
     for plane, shift, mask in FIELDS[bits][part // 2]:
@@ -52,11 +57,13 @@ def _ptx(bits: int, part: int) -> str:
 
 _ALL_BITS = range(1, max(FIELDS) + 1)
 
+_BIAS = tl.constexpr(LEVEL_BIAS)
+
 # Indexed by bits - 1. As constexprs they take part in Triton's cache key.
 _PTX = tl.constexpr(tuple(tuple(_ptx(b, p) for p in range(num_parts(b))) for b in _ALL_BITS))
 _FIELDS = tl.constexpr(tuple(tuple(tuple(map(tuple, f)) for f in FIELDS[b]) for b in _ALL_BITS))
 _PLANES = tl.constexpr(tuple(num_planes(b) for b in _ALL_BITS))
-_LEVELS = tl.constexpr(tuple(Segment(1, b).levels for b in _ALL_BITS))
+_TABLES = tl.constexpr(tuple(_table(b) for b in _ALL_BITS))
 _TARGET_RMS = tl.constexpr(tuple(float(tables.TARGET_RMS[b]) for b in _ALL_BITS))
 
 
@@ -85,8 +92,8 @@ def field_of(bits: int, pair: int, plane: int, item: int) -> int:
 
 
 @triton.constexpr_function
-def _level_of(bits: int, code: int) -> float:
-    return float(_LEVELS.value[bits - 1][code])
+def _word_of(bits: int, word: int) -> int:
+    return _TABLES.value[bits - 1][word]
 
 
 @triton.constexpr_function
@@ -114,8 +121,8 @@ def levels(
             shifted = planes[plane].to(tl.int32) >> field_of(BITS, PART // 2, plane, 1)
             pair |= shifted & field_of(BITS, PART // 2, plane, 2)
         codes = (pair >> (PART % 2 * 4)) & 15
-        chosen = tl.zeros(codes.shape, tl.float32)
-        for code in tl.static_range(1 << BITS):
-            chosen = tl.where(codes == code, _level_of(BITS, code), chosen)
-        found = chosen.to(tl.bfloat16)
+        low = tl.where((codes & 4) == 0, _word_of(BITS, 0), _word_of(BITS, 1))
+        high = tl.where((codes & 4) == 0, _word_of(BITS, 2), _word_of(BITS, 3))
+        level = (tl.where(codes < 8, low, high) >> (codes & 3) * 8 & 0xFF) - _BIAS
+        found = level.to(tl.float32).to(tl.bfloat16)
     return found

@@ -41,13 +41,15 @@ def preparing(cache: LayerCache, rows: int) -> dict[str, int]:
     }
 
 
-def paging(cache: LayerCache, rows: int) -> Paging:
+def paging(cache: LayerCache, rows: int, gpu: Gpu) -> Paging:
     widest = _widest(cache)
     if rows > _DECODE_ROWS:
         block = min(next_power_of_2(rows), 64 if widest <= 256 else 16)
         return Paging(block, 64 if widest <= 128 else 32, 4 if widest <= 128 else 8, stages=3)
     narrow = max(segment.bits for segment in cache.keys.segments + cache.values.segments) < 4
     tile = 64 if narrow and widest <= 128 and rows <= 8 else 32
+    if not gpu.use_ptx:
+        tile //= 2  # The portable look-up holds each code in a register of its own.
     return Paging(
         max(8, next_power_of_2(rows)), tile, max(1, widest // 128), 5 if widest <= 256 else 2
     )
