@@ -48,11 +48,10 @@ def paging(cache: LayerCache, rows: int, gpu: Gpu) -> Paging:
         return Paging(block, 64 if widest <= 128 else 32, 4 if widest <= 128 else 8, stages=3)
     narrow = max(segment.bits for segment in cache.keys.segments + cache.values.segments) < 4
     tile = 64 if narrow and widest <= 128 and rows <= 8 else 32
+    warps = max(1, widest // 128)
     if not gpu.use_ptx:
-        tile //= 2  # The portable look-up holds each code in a register of its own.
-    return Paging(
-        max(8, next_power_of_2(rows)), tile, max(1, widest // 128), 5 if widest <= 256 else 2
-    )
+        warps *= 2  # The portable look-up holds each code in a register of its own.
+    return Paging(max(8, next_power_of_2(rows)), tile, warps, 5 if widest <= 256 else 2)
 
 
 def finishing(cache: LayerCache, rows: int, gpu: Gpu) -> dict[str, int]:
