@@ -32,7 +32,8 @@ class _WideLinear(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.nn.functional.linear or kwargs or args[0].itemsize != 2:
             return func(*args, **(kwargs or {}))
-        return func(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
+        widened: list[Any] = [x if x is None else x.float() for x in args]
+        return func(*widened).to(args[0].dtype)
 
 
 def profile_directory() -> Path:
