@@ -111,11 +111,11 @@ def step(
     out = _checked_output(query, key, cache, scoring, out)
     if not batch.max_query_len:
         return out
-    if (storer := _storer(cache)) is twin:
-        twin.store(key, value, cache, batch)
-        _attender(cache).attend(query, key, value, cache, batch, scoring, out)
-    else:
+    if hasattr(storer := _storer(cache), "step"):
         storer.step(query, key, value, cache, batch, scoring, out)
+    else:
+        storer.store(key, value, cache, batch)
+        _attender(cache).attend(query, key, value, cache, batch, scoring, out)
     return out
 
 

@@ -88,13 +88,12 @@ class Log:
                     started = time.perf_counter()
                     samples[name].append(timer())
                     spent[name] += time.perf_counter() - started
+        medians = {name: statistics.median(seconds) for name, seconds in samples.items()}
         for name, seconds in samples.items():
-            self.add(case, name, statistics.median(seconds), low=min(seconds), high=max(seconds))
-        return {name: statistics.median(seconds) for name, seconds in samples.items()}
-
-    def add(self, case: str, name: str, seconds: float, **more: Any) -> None:
-        self.rows.append({"case": case, "name": name, "seconds": seconds, **more})
+            spread = {"low": min(seconds), "high": max(seconds)}
+            self.rows.append({"case": case, "name": name, "seconds": medians[name], **spread})
         self._write()
+        return medians
 
     def _write(self) -> None:
         if self._path:

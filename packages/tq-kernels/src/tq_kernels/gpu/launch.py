@@ -112,10 +112,10 @@ def _softmax(scoring: Scoring) -> Softmax:
 
 
 def _storing(
-    key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch
+    key: torch.Tensor, value: torch.Tensor, cache: LayerCache, described: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     encoders = _encoder(cache.keys), _encoder(cache.values)
-    return _rows(key), _rows(value), *encoders, *_describe(cache, batch, None), _nearest(key.device)
+    return _rows(key), _rows(value), *encoders, *described, _nearest(key.device)
 
 
 def _prepare(
@@ -137,7 +137,8 @@ def _prepare(
 def store_launches(
     key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch
 ) -> list[Launch]:
-    return [_prepare(None, _storing(key, value, cache, batch), len(key), 1, cache, batch)]
+    storing = _storing(key, value, cache, _describe(cache, batch, None))
+    return [_prepare(None, storing, len(key), 1, cache, batch)]
 
 
 def attend_launches(
@@ -171,7 +172,7 @@ def attend_launches(
     softmax = _softmax(scoring)
 
     mapping = _rows(query), _maps(cache.keys), mapped, offsets, softmax.scale
-    storing = _storing(key, value, cache, batch) if store else None
+    storing = _storing(key, value, cache, (pages, recent, sinks, sequences)) if store else None
     shape, results = _shape(cache, group), (partials, log_totals)
     tiles = {"ROWS": paging.rows, "TILE": paging.tile, "PTX": gpu.use_ptx}
     tensors = map(_rows, (query, key, value, out))
