@@ -19,7 +19,9 @@ def code_bits(codec):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_presets_name_is_its_true_mean_code_bits(profile, name):
-    bits = [code_bits(c) for layer in fit_codecs(profile, PRESETS[name]).values() for c in layer]
+    bits = [
+        code_bits(c) for layer in fit_codecs(profile, PRESETS[name]).values() for c in layer[:2]
+    ]
     assert sum(bits) / len(bits) == (2.5 if name == "prod-k3v2" else float(name.lstrip("tqpaer-")))
 
 

@@ -14,9 +14,9 @@ from tq_cache.identity import Identity
 @pytest.fixture
 def calibrations(monkeypatch):
     """Grows by one entry for each calibration."""
-    calls, original = [], capture.Recorder.statistics
+    calls, original = [], capture.Recorder.measurements
     monkeypatch.setattr(
-        capture.Recorder, "statistics", lambda *args: calls.append(args) or original(*args)
+        capture.Recorder, "measurements", lambda *args: calls.append(args) or original(*args)
     )
     return calls
 
@@ -54,7 +54,7 @@ def test_a_model_is_calibrated_once(make_model, profiles, calibrations):
     assert TurboQuantCache(model, window=7).profile is first.profile
     loaded = TurboQuantCache(make_model()).profile
     assert len(calibrations) == 1
-    assert [path.suffix for path in profiles.iterdir()] == [".safetensors"]
+    assert sorted(path.suffix for path in profiles.iterdir()) == [".lock", ".safetensors"]
     assert torch.equal(loaded.layers[1].keys.metric, first.profile.layers[1].keys.metric)
     assert first.profile_nbytes > first.profile.nbytes > first.nbytes == 0
 
@@ -74,7 +74,7 @@ def test_a_bad_cached_profile_is_rebuilt_but_a_named_one_is_refused(
     model, profiles, calibrations, damage, cause
 ):
     TurboQuantCache(copy.deepcopy(model))
-    (path,) = profiles.iterdir()
+    (path,) = profiles.glob("*.safetensors")
     damage(path)
     with pytest.raises(ProfileError, match=cause):
         TurboQuantCache(model, profile=path)
@@ -85,7 +85,7 @@ def test_a_bad_cached_profile_is_rebuilt_but_a_named_one_is_refused(
 
 def test_another_models_profile_is_rebuilt_or_refused(make_model, model, profiles, calibrations):
     TurboQuantCache(copy.deepcopy(model))
-    (path,) = profiles.iterdir()
+    (path,) = profiles.glob("*.safetensors")
     TurboQuantCache(make_model(seed=1)).profile.save(path)
     with pytest.raises(ProfileError, match="other weights"):
         TurboQuantCache(model, profile=path)
@@ -104,7 +104,7 @@ def test_a_named_profile_needs_no_calibration(make_model, tmp_path, monkeypatch,
 
 def test_a_failed_save_leaves_the_old_file_whole(model, profiles, monkeypatch):
     profile = TurboQuantCache(model).profile
-    (path,) = profiles.iterdir()
+    (path,) = profiles.glob("*.safetensors")
 
     def run_out_of_space(descriptor):
         os.ftruncate(descriptor, 100)
@@ -113,7 +113,7 @@ def test_a_failed_save_leaves_the_old_file_whole(model, profiles, monkeypatch):
     monkeypatch.setattr(os, "fsync", run_out_of_space)
     with pytest.raises(OSError, match="No space"):
         profile.save(path)
-    assert list(profiles.iterdir()) == [path]
+    assert [file for file in profiles.iterdir() if file.suffix != ".lock"] == [path]
     assert Profile.load(path).identity == profile.identity
 
 

@@ -50,7 +50,7 @@ def test_unsupported_layers_are_refused(engine, save_model, kind, settings, argu
 def test_a_named_profile_is_used_if_it_fits_and_refused_if_not(engine, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("TQ_CACHE_DIR", str(tmp_path / "first"))
     with engine(tiny):
-        (path,) = (tmp_path / "first").iterdir()
+        (path,) = (tmp_path / "first").glob("*.safetensors")
     monkeypatch.setenv("TQ_CACHE_DIR", str(tmp_path / "second"))
     with engine(tiny, {"profile": str(path)}):
         assert not (tmp_path / "second").exists()

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
-from tq_cache.capture import Recorder
+from tq_cache.capture import Measurement, Recorder, weigh
 from tq_cache.identity import Identity
 from tq_cache.profile import Profile, ProfileError
 from tq_cache.sample import Sample
@@ -41,24 +42,56 @@ def profile_directory() -> Path:
     return Path(os.environ.get("TQ_CACHE_DIR") or caches / "turboquant").expanduser()
 
 
+class Team:
+    """The processes that hold one model between them, and run it together. Here, only one."""
+
+    leads = True
+
+    def share(self, value: Any) -> Any:
+        """The leader's `value`."""
+        return value
+
+    def merge(self, own: dict[int, Measurement]) -> dict[int, Measurement]:
+        """The whole model's measurements, from each member's."""
+        return own
+
+
 def cached_profile(
-    identity: Identity, sample: Sample, run: Forward, device: torch.device
+    identity: Identity, sample: Sample, run: Forward, device: torch.device, team: Team | None = None
 ) -> tuple[Profile, str]:
-    """The model's profile and where it came from. `run` is called only if none is cached."""
+    """The model's profile and where it came from. `run` is called only if none is cached.
+
+    Only the team's leader touches the disk. Other teams wait for its profile.
+    """
+    team = team or Team()
     key = json.dumps(
         [_METHOD, asdict(identity), *(tensor.tolist() for tensor in sample)], sort_keys=True
     )
     path = profile_directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
+    with contextlib.ExitStack() as stack:
+        if team.leads:
+            with contextlib.suppress(OSError):
+                stack.enter_context(FileLock(path.with_name(f".{path.stem}.lock")))
+        if profile := team.share(_load(path, identity) if team.leads else None):
+            return profile, f"read from {path}"
+        recorder = Recorder()
+        with torch.no_grad(), _WideLinear() if device.type == "cpu" else contextlib.nullcontext():
+            for ids, positions in zip(*sample, strict=True):
+                run(ids, positions, recorder)
+        profile = Profile(identity, weigh(team.merge(recorder.measurements(len(sample.ids)))))
+        return profile, team.share(_save(path, profile) if team.leads else None)
+
+
+def _load(path: Path, identity: Identity) -> Profile | None:
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises if the directory is unreadable)
         try:
-            return Profile.load(path, identity), f"read from {path}"
+            return Profile.load(path, identity)
         except ProfileError as error:
             logger.warning("Calibrating again, because %s", error)
-    recorder = Recorder()
-    with torch.no_grad(), _WideLinear() if device.type == "cpu" else contextlib.nullcontext():
-        for ids, positions in zip(*sample, strict=True):
-            run(ids, positions, recorder)
-    profile = Profile(identity, recorder.statistics(len(sample.ids)))
+    return None
+
+
+def _save(path: Path, profile: Profile) -> str:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         profile.save(path)
@@ -66,5 +99,5 @@ def cached_profile(
         logger.warning(
             "Cannot keep the profile (%s). Set TQ_CACHE_DIR to a writable folder.", error
         )
-        return profile, "calibrated, and not saved"
-    return profile, f"calibrated, and saved to {path}"
+        return "calibrated, and not saved"
+    return f"calibrated, and saved to {path}"

@@ -6,12 +6,15 @@ by `p * dot(query, e) * (value - output)`. Both are measured after the output pr
 against all that attention has added to the residual stream so far.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 
 from tq_cache.profile import LayerStatistics
 from tq_core import Statistics
+from tq_kernels import Scoring
 
 _SINKS, _WINDOW = 4, 32
 """The tokens assumed to be exact. Other settings use the same statistics."""
@@ -23,9 +26,38 @@ _READOUT_NAMES = ("o_proj", "out_proj", "dense", "c_proj", "wo")
 _TINY = 1e-30
 
 
+class Site(NamedTuple):
+    """One attention layer.
+
+    - `projection` takes its output, `[tokens, heads * dim]`, to the residual stream.
+    - With MLA, queries are absorbed, the one key is the latent then the RoPE key, and the value is
+      the latent. `expansion [heads, latent, dim]` then comes before the projection.
+    - `source` is the layer whose cache it reads, if it has none of its own.
+    """
+
+    number: int
+    scoring: Scoring
+    projection: Callable[[torch.Tensor], torch.Tensor] | None
+    expansion: torch.Tensor | None = None
+    source: int | None = None
+
+
+def output_projection(owner: torch.nn.Module) -> Any:
+    """The attention module's output projection, or None if it has none by a known name."""
+    return next((getattr(owner, name) for name in _READOUT_NAMES if hasattr(owner, name)), None)
+
+
+class Measurement(NamedTuple):
+    statistics: LayerStatistics
+    energy: float
+    """What the layer adds to the residual stream, squared."""
+    source: int | None
+
+
 @dataclass
 class _Layer:
     readout: torch.Tensor
+    source: int | None
     passes: list[LayerStatistics] = field(default_factory=list)
     output_energy: float = 0
 
@@ -37,26 +69,28 @@ class Recorder:
         self._layers: dict[int, _Layer] = {}
 
     def attend(
-        self,
-        number: int,
-        owner: torch.nn.Module,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        scale: float,
+        self, site: Site, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     ) -> torch.Tensor:
-        """Tensors are `[2, heads, tokens, dim]`. `owner` holds the output projection."""
-        if number not in self._layers:
-            self._layers[number] = _Layer(_readout_metrics(owner, query.shape[1], value).cpu())
-        layer, kv_heads = self._layers[number], key.shape[1]
-        queries = (query.float() * scale).unflatten(1, (kv_heads, -1))
+        """Tensors, and the result, are `[2, heads, tokens, dim]`."""
+        if site.number not in self._layers:
+            readout = _readout_metrics(site, query.shape[1], value).cpu()
+            self._layers[site.number] = _Layer(readout, site.source)
+        layer, kv_heads, scoring = self._layers[site.number], key.shape[1], site.scoring
+        queries = (query.float() * scoring.scale).unflatten(1, (kv_heads, -1))
         readout = layer.readout.to(query.device).unflatten(0, (kv_heads, -1))
-        heads = zip(queries.unbind(1), key[0].float(), value[0].float(), readout, strict=True)
-        by_head = zip(*(_measure_head(*head) for head in heads), strict=True)
+        sinks = scoring.sink_logits
+        heads = zip(
+            queries.unbind(1),
+            key[0].float(),
+            value[0].float(),
+            readout,
+            [None] * kv_heads if sinks is None else sinks.view(kv_heads, -1, 1, 1),
+            strict=True,
+        )
+        by_head = zip(*(_measure_head(scoring, *head) for head in heads), strict=True)
         output, key_metric, value_metric, weights = map(torch.stack, by_head)
-        layer.output_energy += ((output @ readout) * output)[
-            :, :, _SINKS:
-        ].sum().item() / key.shape[2]
+        energies = (output @ readout) * output
+        layer.output_energy += energies[:, :, _SINKS:].sum().item() / key.shape[2]
         layer.passes.append(
             LayerStatistics(
                 Statistics.measure(key[1, :, _SINKS:], key_metric, weights[:, _SINKS:]),
@@ -65,27 +99,66 @@ class Recorder:
         )
         return output.flatten(0, 1).to(query.dtype).repeat(2, 1, 1, 1)
 
-    def statistics(self, passages: int) -> dict[int, LayerStatistics]:
-        found, energy = {}, _TINY
+    def measurements(self, passages: int) -> dict[int, Measurement]:
+        found = {}
         for number, layer in self._layers.items():
             if len(layer.passes) != passages:
                 raise ValueError(
                     f"layer {number} does not attend once per pass, as TurboQuant needs"
                 )
-            energy += layer.output_energy / passages
-            sides = map(Statistics.pool, zip(*layer.passes, strict=True))
-            found[number] = LayerStatistics(*(replace(s, metric=s.metric / energy) for s in sides))
+            sides = LayerStatistics(*map(Statistics.pool, zip(*layer.passes, strict=True)))
+            found[number] = Measurement(sides, layer.output_energy / passages, layer.source)
         return found
 
 
+def join_shards(shards: Sequence[Measurement], replicas: int) -> Measurement:
+    """A layer's measurement from those of its tensor-parallel ranks, in order.
+
+    Each `replicas` ranks in a row hold the same KV heads, for different query heads.
+    """
+
+    def join(parts: Sequence[Statistics]) -> Statistics:
+        pooled = [Statistics.pool(parts[i : i + replicas]) for i in range(0, len(parts), replicas)]
+        tensors = zip(*((s.mean, s.covariance, s.metric * replicas) for s in pooled), strict=True)
+        return Statistics(*map(torch.cat, tensors))
+
+    sides = map(join, zip(*(shard.statistics for shard in shards), strict=True))
+    return Measurement(LayerStatistics(*sides), sum(s.energy for s in shards), shards[0].source)
+
+
+def weigh(measurements: Mapping[int, Measurement]) -> dict[int, LayerStatistics]:
+    """The statistics of the layers that have a cache, with the metrics of all that read it."""
+    found: dict[int, LayerStatistics] = {}
+    total = _TINY
+    for number, (statistics, energy, source) in sorted(measurements.items()):
+        total += energy
+        sides = [replace(side, metric=side.metric / total) for side in statistics]
+        if source is not None:
+            pairs = zip(found[source], sides, strict=True)
+            sides = [replace(own, metric=own.metric + added.metric) for own, added in pairs]
+        found[number if source is None else source] = LayerStatistics(*sides)
+    return found
+
+
 def _measure_head(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, readout: torch.Tensor
+    scoring: Scoring,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    readout: torch.Tensor,
+    sink_logits: torch.Tensor | None,
 ) -> tuple[torch.Tensor, ...]:
     """One KV head's attention output, its keys' and values' metrics, and its tokens' weights."""
     true, spread = queries
     position = torch.arange(len(keys), device=keys.device)
     age = position[:, None] - position
-    attention = (true @ keys.T).masked_fill_(age < 0, -torch.inf).softmax(-1)
+    scores = true @ keys.T
+    if scoring.soft_cap:
+        scores = scores.div_(scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
+    scores.masked_fill_((age < 0) | (age >= (scoring.sliding_window or len(keys))), -torch.inf)
+    attention = scores.softmax(-1)
+    if sink_logits is not None:
+        attention *= (scores.logsumexp(-1, keepdim=True) - sink_logits).sigmoid()
     output = attention @ values
     squares = attention.mul_((age >= _WINDOW) & (position >= _SINKS)).square_()
     exposure = squares.sum(-1)
@@ -103,21 +176,20 @@ def _measure_head(
     return output, key_metric, value_metric, (squares.sum((0, 1)) + _TINY) ** _TOKEN_EMPHASIS
 
 
-def _readout_metrics(owner: torch.nn.Module, heads: int, like: torch.Tensor) -> torch.Tensor:
+def _readout_metrics(site: Site, heads: int, like: torch.Tensor) -> torch.Tensor:
     """Each query head's Gram matrix of the output projection; the identity if there is none.
 
     The projection is probed rather than read, because its weights may be quantized.
     """
-    dim = like.shape[-1]
-    projection = next((getattr(owner, n) for n in _READOUT_NAMES if hasattr(owner, n)), None)
-    if projection is None:
-        return torch.eye(dim, dtype=torch.float32).repeat(heads, 1, 1)
-    metrics = []
-    for head in range(heads):
-        probe = like.new_zeros(dim + 1, heads * dim)
-        probe[1:, head * dim : (head + 1) * dim].fill_diagonal_(1)
-        response = projection(probe)
-        response = (response[0] if isinstance(response, tuple) else response).float()
-        columns = response[1:] - response[0]
-        metrics.append(columns @ columns.T)
-    return torch.stack(metrics)
+    dim = (like if site.expansion is None else site.expansion).shape[-1]
+    metrics = torch.eye(dim, dtype=torch.float32, device=like.device).repeat(heads, 1, 1)
+    if site.projection is not None:
+        for head in range(heads):
+            probe = like.new_zeros(dim + 1, heads * dim)
+            probe[1:, head * dim : (head + 1) * dim].fill_diagonal_(1)
+            response = site.projection(probe).float()
+            columns = response[1:] - response[0]
+            metrics[head] = columns @ columns.T
+    if site.expansion is None:
+        return metrics
+    return site.expansion.float() @ metrics @ site.expansion.float().mT

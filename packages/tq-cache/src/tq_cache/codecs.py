@@ -1,16 +1,18 @@
 """From a profile and a preset to each layer's codecs."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from tq_cache.allocation import allocate_bits
 from tq_cache.presets import Preset
-from tq_cache.profile import Profile
-from tq_core import Codec, Segment, Statistics, fit_codec
+from tq_cache.profile import LayerStatistics, Profile
+from tq_core import Codec, Segment, ShapedCodec, Statistics, fit_codec
 from tq_core.baselines import GroupCodec, ProdCodec
-from tq_kernels import PageLayout
+from tq_kernels import LayerCache, PageLayout
 from tq_kernels.layout import WIDTH_MULTIPLE
 
 _KEYS, _VALUES = range(2)
@@ -19,39 +21,67 @@ _Side = tuple[int, int]
 
 
 class LayerCodecs(NamedTuple):
+    """With `latent`, as in MLA, the values' codec is the leading part of the keys'."""
+
     keys: Codec
     values: Codec
+    latent: bool = False
 
     @property
     def layout(self) -> PageLayout:
-        return PageLayout(self.keys.segments, self.values.segments)
+        return PageLayout(self.keys.segments, self.values.segments, self.latent)
+
+    @property
+    def token_dim(self) -> int:
+        """The elements of one exact token in one KV head."""
+        return self.keys.dim + (0 if self.latent else self.values.dim)
 
     @property
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
 
     def to(self, device: torch.device) -> "LayerCodecs":
-        return LayerCodecs(self.keys.to(device), self.values.to(device))
+        return LayerCodecs(self.keys.to(device), self.values.to(device), self.latent)
+
+    def over(
+        self, pages: torch.Tensor, recent: torch.Tensor, sinks: torch.Tensor, num_sinks: int
+    ) -> LayerCache:
+        return LayerCache(self.keys, self.values, pages, recent, sinks, num_sinks, self.latent)
 
 
-def fit_codecs(profile: Profile, preset: Preset) -> dict[int, LayerCodecs]:
+def fit_codecs(
+    profile: Profile, preset: Preset, latent: bool = False, shard: Mapping[int, slice] | None = None
+) -> dict[int, LayerCodecs]:
     """By layer number, on the CPU, without the skipped layers.
 
-    Raises `ValueError` for a head size that pages cannot hold, or an unknown skipped layer.
+    `latent` says that the profile is of MLA, where the RoPE key counts as the keys and the latent
+    as the values. `shard` names the layers to fit, with their heads; bits are still shared out over
+    the whole model. Raises `ValueError` for a head size that pages cannot hold, or a skipped layer
+    that has no cache.
     """
     if missing := set(preset.skip_layers) - profile.layers.keys():
-        raise ValueError(f"cannot skip layer {min(missing)}: the model has {len(profile.layers)}")
-    layers = {n: layer for n, layer in profile.layers.items() if n not in preset.skip_layers}
+        raise ValueError(
+            f"cannot skip layer {min(missing)}: the model has {len(profile.layers)} layers with a "
+            f"KV cache of their own, numbered {', '.join(map(str, profile.layers))}"
+        )
+    if latent and preset.method != "shaped":
+        raise ValueError(f"{preset.name} is not defined for MLA; use a tq preset, such as tq4")
+    layers = {
+        number: _latent_sides(layer) if latent else layer
+        for number, layer in profile.layers.items()
+        if number not in preset.skip_layers
+    }
     if not layers:
         raise ValueError("every layer is skipped, which leaves nothing to compress")
     for keys, values in layers.values():
         PageLayout((Segment(keys.mean.shape[1], 4),), (Segment(values.mean.shape[1], 4),))
     sides = {(n, side): layer[side] for n, layer in layers.items() for side in (_KEYS, _VALUES)}
-    bits = _shaped_bits(sides, preset) if preset.method == "shaped" else {}
+    bits = _shaped_bits(sides, preset, latent) if preset.method == "shaped" else {}
+    heads = dict.fromkeys(layers, slice(None)) if shard is None else shard
 
-    def fit(number: int, side: int) -> Codec:
-        statistics, seed = sides[number, side], 2 * number + side
-        dim = statistics.mean.shape[1]
+    def fit(number: int, side: int) -> Any:
+        statistics = Statistics(*(x[heads[number]] for x in vars(sides[number, side]).values()))
+        dim, seed = statistics.mean.shape[1], 2 * number + side
         if preset.method == "shaped":
             return fit_codec(statistics, [Segment(dim, bits[number, side])], seed)
         if preset.method == "paper":
@@ -60,17 +90,31 @@ def fit_codecs(profile: Profile, preset: Preset) -> dict[int, LayerCodecs]:
             return ProdCodec.fit(statistics, [Segment(dim, 3)], seed)
         return GroupCodec.fit(statistics, bits=2, group_size=32)
 
-    return {n: LayerCodecs(fit(n, _KEYS), fit(n, _VALUES)) for n in layers}
+    def fit_layer(number: int) -> LayerCodecs:
+        keys, values = fit(number, _KEYS), fit(number, _VALUES)
+        return LayerCodecs(ShapedCodec.join([values, keys]) if latent else keys, values, latent)
+
+    return {number: fit_layer(number) for number in layers if number in heads}
 
 
-def _shaped_bits(sides: dict[_Side, Statistics], preset: Preset) -> dict[_Side, int]:
+def _latent_sides(layer: LayerStatistics) -> LayerStatistics:
+    """The RoPE key, and the latent, whose errors are felt both in a key and in a value."""
+    keys, values = layer
+    lead, rope = slice(values.mean.shape[1]), slice(values.mean.shape[1], None)
+    return LayerStatistics(
+        Statistics(keys.mean[:, rope], keys.covariance[:, rope, rope], keys.metric[:, rope, rope]),
+        replace(values, metric=values.metric + keys.metric[:, lead, lead]),
+    )
+
+
+def _shaped_bits(sides: dict[_Side, Statistics], preset: Preset, latent: bool) -> dict[_Side, int]:
     fixed = preset.key_bits, preset.value_bits
     bits = {name: given for name in sides if (given := fixed[name[1]])}
     free = [name for name in sides if name not in bits]
     costs = [sides[name].cost() for name in free]
     sizes = [sides[name].mean.numel() for name in free]
     # Softmax exponentiates a key's error. At one bit that costs far more than its square predicts.
-    floors = [2 if name[1] == _KEYS else 1 for name in free]
+    floors = [2 if latent or name[1] == _KEYS else 1 for name in free]
     return bits | dict(zip(free, allocate_bits(costs, sizes, floors, preset.bits), strict=True))
 
 

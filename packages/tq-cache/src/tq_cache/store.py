@@ -106,7 +106,7 @@ class Store:
         if layer and len(layer.pages) == self._pages * size:
             return layer
         codecs = self._codecs[number]
-        heads, dim = like.shape[1], codecs.keys.dim + codecs.values.dim
+        heads, dim = like.shape[1], codecs.token_dim
         pages = like.new_empty(
             self._pages * size, heads, codecs.layout.page_bytes, dtype=torch.uint8
         )
@@ -118,7 +118,7 @@ class Store:
             layer = replace(layer, pages=pages, recent=recent)
         else:
             sinks = like.new_empty(size, heads, max(1, self._preset.sinks), dim)
-            layer = LayerCache(*codecs.to(like.device), pages, recent, sinks, self._preset.sinks)
+            layer = codecs.to(like.device).over(pages, recent, sinks, self._preset.sinks)
         self._layers[number] = layer
         return layer
 

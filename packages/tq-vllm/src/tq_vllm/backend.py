@@ -12,7 +12,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 import tq_kernels
 from tq_cache import PRESETS
 from tq_cache.codecs import LayerCodecs
-from tq_kernels import PAGE_TOKENS, LayerCache, Scoring
+from tq_kernels import PAGE_TOKENS, Scoring
 from tq_kernels.layout import MAX_WIDTH, WIDTH_MULTIPLE
 from tq_kernels.paged import DTYPES
 from tq_vllm.config import unsupported
@@ -126,13 +126,13 @@ class TurboQuantImpl(PlainAttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:
             # vLLM is measuring peak memory, which must include the kernels' scratch.
-            scratch = tq_kernels.scratch_bytes(len(query) * self.num_heads, *self.codecs)
+            scratch = tq_kernels.scratch_bytes(len(query) * self.num_heads, *self.codecs[:2])
             query.new_empty(scratch, dtype=torch.uint8)
             return output.zero_()
         context = get_forward_context()
         names = layer.layer_name + RECENT_SUFFIX, layer.layer_name + SINKS_SUFFIX
         recent, sinks = (context.no_compile_layers[name].kv_cache for name in names)
-        cache = LayerCache(*self.codecs, kv_cache.flatten(2), recent, sinks, self.num_sinks)
+        cache = self.codecs.over(kv_cache.flatten(2), recent, sinks, self.num_sinks)
         parts = attn_metadata.parts(*(context.attn_metadata[name] for name in names))
         # A request may hit a prefix that another computes in this step, so all stores come first.
         (rows, batch), *later = parts

@@ -10,9 +10,10 @@ from vllm.tokenizers import cached_tokenizer_from_config
 
 from tq_cache import Profile
 from tq_cache.calibration import cached_profile
-from tq_cache.capture import Recorder
+from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.identity import Identity
 from tq_cache.sample import calibration_sample
+from tq_kernels import Scoring
 
 
 def find_profile(
@@ -70,5 +71,6 @@ class _Recording:
 
     def forward(self, layer: Any, *tensors: Any, output: torch.Tensor, **_: Any) -> None:
         query, key, value = (x.unflatten(0, (2, -1)).transpose(1, 2) for x in tensors[:3])
-        result = self.recorder.attend(self.number, self.owner, query, key, value, self.scale)
+        site = Site(self.number, Scoring(self.scale), lambda x: output_projection(self.owner)(x)[0])
+        result = self.recorder.attend(site, query, key, value)
         output.copy_(result.transpose(1, 2).flatten(0, 1))

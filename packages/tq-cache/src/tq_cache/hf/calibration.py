@@ -11,7 +11,7 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
 from tq_cache.calibration import cached_profile
-from tq_cache.capture import Recorder
+from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.codecs import LayerCodecs, fit_codecs
 from tq_cache.hf.routing import routed, unsupported
 from tq_cache.identity import Identity, relevant_settings
@@ -19,7 +19,7 @@ from tq_cache.presets import Preset
 from tq_cache.profile import Profile
 from tq_cache.sample import Encoder, calibration_sample
 from tq_core.storage import StrPath
-from tq_kernels import check_device
+from tq_kernels import Scoring, check_device
 
 logger = logging.getLogger(__name__)
 
@@ -117,9 +117,8 @@ def _calibrate(model: PreTrainedModel, identity: Identity, tokenizer: Any) -> Pr
 
     def run(ids: torch.Tensor, positions: torch.Tensor, recorder: Recorder) -> None:
         def attend(module: Any, *arguments: Any) -> torch.Tensor:
-            return (
-                recorder.attend(module.layer_idx, module, *arguments).transpose(1, 2).contiguous()
-            )
+            site = Site(module.layer_idx, Scoring(arguments[3]), output_projection(module))
+            return recorder.attend(site, *arguments[:3]).transpose(1, 2).contiguous()
 
         ids, positions = ids.to(model.device), positions.to(model.device)
         training = [module for module in decoder.modules() if module.training]
