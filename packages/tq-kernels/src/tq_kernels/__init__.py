@@ -1,6 +1,6 @@
 """Fused store and attention over TurboQuant pages."""
 
-from tq_kernels.dispatch import attend, check_device, scratch_bytes, step, store
+from tq_kernels.dispatch import attend, check_device, read, scratch_bytes, step, store
 from tq_kernels.layout import PAGE_TOKENS, PageLayout
 from tq_kernels.paged import Batch, LayerCache, Scoring
 
@@ -12,6 +12,7 @@ __all__ = [
     "Scoring",
     "attend",
     "check_device",
+    "read",
     "scratch_bytes",
     "step",
     "store",

@@ -11,6 +11,7 @@ import torch
 
 from tq_core import Codec, ShapedCodec
 from tq_kernels import twin
+from tq_kernels.layout import PAGE_TOKENS
 from tq_kernels.paged import Batch, LayerCache, Scoring, check_tensor
 
 _MAX_SPLIT_ROWS = 1 << 16
@@ -117,6 +118,26 @@ def step(
         storer.store(key, value, cache, batch)
         _attender(cache).attend(query, key, value, cache, batch, scoring, out)
     return out
+
+
+def read(
+    cache: LayerCache, batch: Batch, sequence: int, low: int, high: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One sequence's keys and values at positions `low` up to `high`, as `attend` sees them.
+
+    Both are `[high - low, kv_heads, dim]` views of one new tensor, in the exact tokens' dtype.
+    `high` is trusted not to pass the sequence's first new token. As with `attend`, `store` must
+    not have overwritten a ring buffer.
+    """
+    if not 0 <= sequence < batch.size:
+        raise ValueError(f"sequence must be from 0 to {batch.size - 1}, not {sequence}")
+    if not 0 <= low <= high <= (room := batch.page_table.shape[1] * PAGE_TOKENS):
+        raise ValueError(f"positions {low} up to {high} are not within page_table's {room}")
+    check_tensor("seq_lens", batch.seq_lens, (batch.size,), torch.int32, cache)
+    out = cache.recent.new_empty(high - low, cache.num_kv_heads, cache.recent.shape[-1])
+    if low < high:
+        twin.read(cache, batch, sequence, low, out)
+    return out[..., : cache.keys.dim], out.narrow(-1, cache.value_offset, cache.values.dim)
 
 
 def scratch_bytes(rows: int, keys: Codec, values: Codec) -> int:

@@ -73,6 +73,17 @@ def read_pages(cache: LayerCache, table: torch.Tensor, positions: torch.Tensor) 
     return torch.cat(decoded, -1).transpose(0, 1)
 
 
+def read(cache: LayerCache, batch: Batch, sequence: int, low: int, out: torch.Tensor) -> None:
+    """Every position is fetched from all three pools, since choosing first would need the host."""
+    positions = torch.arange(low, low + len(out), device=out.device)
+    coded = read_pages(cache, batch.page_table[sequence], positions)
+    sinks = cache.sinks[_slots(cache.sinks, batch.sink_table[sequence], positions)]
+    recent = cache.recent[_slots(cache.recent, batch.recent_table[sequence], positions)]
+    positions = positions[:, None, None]
+    older = torch.where(positions < cache.num_sinks, sinks, coded.to(out.dtype))
+    torch.where(positions < batch.exact_starts[sequence], older, recent, out=out)
+
+
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
     pages = cache.pages.transpose(0, 1)
     ring_tokens = batch.recent_table.shape[1] * cache.recent.shape[2]
