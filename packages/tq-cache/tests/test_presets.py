@@ -35,7 +35,7 @@ def test_fixed_widths_and_skipped_layers(profile):
 def test_bits_go_to_the_layer_whose_output_matters(make_model):
     model = make_model(num_hidden_layers=3)
     model.model.layers[1].self_attn.o_proj.weight *= 1e-3
-    keys, values = TurboQuantCache(model, "tq3")._codecs[1]
+    keys, values, _ = TurboQuantCache(model, "tq3")._codecs[1]
     assert (code_bits(keys), code_bits(values)) == (2, 2)
 
 
