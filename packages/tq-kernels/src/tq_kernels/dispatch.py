@@ -131,7 +131,8 @@ def read(
     """
     if not 0 <= sequence < batch.size:
         raise ValueError(f"sequence must be from 0 to {batch.size - 1}, not {sequence}")
-    if not 0 <= low <= high <= (room := batch.page_table.shape[1] * PAGE_TOKENS):
+    room = batch.page_table.shape[1] * PAGE_TOKENS
+    if not 0 <= low <= high <= room:
         raise ValueError(f"positions {low} up to {high} are not within page_table's {room}")
     check_tensor("seq_lens", batch.seq_lens, (batch.size,), torch.int32, cache)
     out = cache.recent.new_empty(high - low, cache.num_kv_heads, cache.recent.shape[-1])
