@@ -22,6 +22,7 @@ from tq_kernels.layout import PAGE_TOKENS
 from tq_kernels.paged import NO_SCORE, Batch, LayerCache, Scoring
 
 _LOG2_E = math.log2(math.e)
+_CACHE_LINE = np.int64(64)
 _MAX_ROWS = 128
 _MIN_SPLIT_PAGES = 4
 _TASKS_PER_THREAD = 4
@@ -203,6 +204,10 @@ def _attend_exact(job: _Job, block: Block, task: _Task) -> None:
     listed = older + (task.first_row + task.rows - 1) // group + 1
     for first in range(_list_index(block.oldest[0], num_sinks, exact_start), listed, PAGE_TOKENS):
         count = min(PAGE_TOKENS, listed - first)
+        for lane in range(count):
+            key, value = _exact_token(job, task, first + lane, num_sinks, older)
+            memory.touch(key, key_dim * job.step.itemsize, _CACHE_LINE)
+            memory.touch(value, value_dim * job.step.itemsize, _CACHE_LINE)
         for lane in range(count):
             key = _exact_token(job, task, first + lane, num_sinks, older)[0]
             memory.read_floats(block.spare, key, key_dim, dtype)

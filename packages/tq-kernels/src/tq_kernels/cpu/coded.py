@@ -3,6 +3,8 @@
 Queries and softmax weights are rounded to bytes. That error is about a tenth of a 4-bit code's.
 """
 
+import mmap
+
 import numpy as np
 from numba import float32, int8, int32, uint8
 
@@ -24,6 +26,11 @@ from tq_kernels.cpu.softmax import Block, absorb, cap_scores, keep_lanes
 from tq_kernels.layout import LEVEL_BIAS, MAX_SEGMENTS, PAGE_TOKENS, Placement
 from tq_kernels.tables import PARTS
 
+_OS_PAGE = np.int64(mmap.PAGESIZE)
+_AHEAD = 2
+"""The page that is this many after the current one is being prefetched."""
+_BURST = 8
+"""A prefetch that misses the TLB stalls. Touching this many pages at once overlaps the stalls."""
 _TINY = 1e-30
 _QUERY_HEADER = 2
 """A row's slot for a key segment holds two floats, the step and the bias, and then the bytes."""
@@ -43,10 +50,14 @@ def attend_pages(
         for segment in range(side.num_segments):
             trips += panels.loop_trips(memory.placement(side, segment), rows)
     block.cursor[1] = page_bytes // (2 * trips) + 1
-    last = (high - 1) // PAGE_TOKENS
-    for column in range(low // PAGE_TOKENS, last + 1):
+    translated, last = low // PAGE_TOKENS, (high - 1) // PAGE_TOKENS
+    for column in range(translated, last + 1):
+        if translated <= column + _AHEAD:
+            for later in range(translated, min(translated + _BURST, last + 1)):
+                memory.touch(memory.block_at(pages, seq, head, later), page_bytes, _OS_PAGE)
+            translated += _BURST
         page = memory.block_at(pages, seq, head, column)
-        block.cursor[0] = memory.block_address(pages, seq, head, min(column + 1, last))
+        block.cursor[0] = memory.block_address(pages, seq, head, min(column + _AHEAD, last))
         first = max(low - column * PAGE_TOKENS, 0)
         end = min(high - column * PAGE_TOKENS, PAGE_TOKENS)
         for segment in range(keys.num_segments):

@@ -17,6 +17,7 @@ from tq_kernels.cpu.simd import (
     jit,
     load,
     pointer,
+    prefetch,
     save,
     swap_float16,
     view,
@@ -191,6 +192,14 @@ def block_at(pool: Pool, seq: int, head: int, column: int) -> Pointer:
 def token_at(pool: Pool, seq: int, head: int, position: int) -> Pointer:
     block = block_at(pool, seq, head, position // pool.block_tokens % pool.columns)
     return block + position % pool.block_tokens * pool.token_stride
+
+
+@inlined
+def touch(start: Pointer, count: int, step: int) -> None:
+    """Prefetch every `step`th of `count` bytes, and the last."""
+    for i in range(0, count, step):
+        prefetch(start + i)
+    prefetch(start + (count - 1))
 
 
 @jit

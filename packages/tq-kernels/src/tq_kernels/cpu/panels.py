@@ -5,6 +5,8 @@ how byte dot products take them. For keys the lanes are tokens; for values, coor
 a page once serves any number of queries.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from numba import float32, int32, uint8, uint16, uint32, uint64
 
@@ -14,6 +16,7 @@ from tq_kernels.cpu.simd import (
     Vector,
     concat,
     convert,
+    halves,
     inlined,
     interleave,
     jit,
@@ -30,10 +33,18 @@ from tq_kernels.tables import LEVELS, MASKS, PARTS, PLANES, SHIFTS
 _GROUP_BYTES = 4 * PAGE_TOKENS
 _TOKEN_GROUPS = PAGE_TOKENS // 4
 
-_SQUARE = (PAGE_TOKENS, _TOKEN_GROUPS)
-"""The rows and words of keys and of values alike, at four bits and head size 128."""
-
 Pair = tuple[int, int]
+
+
+class _Expansion(NamedTuple):
+    """The steps are the panel's bytes from one word of a row to the next, and between parts."""
+
+    source: Pointer
+    panel: Pointer
+    bias: int
+    word_step: int
+    part_step: int
+    cursor: Pointer
 
 
 @inlined
@@ -61,17 +72,18 @@ def loop_trips(place: Placement, rows: int) -> int:
 
 
 @inlined
-def _every_fourth(source: Pointer, stride: int) -> Vector:
+def _every_fourth(source: Pointer, stride: int, far: int) -> Vector:
     low = concat(load(source, 16), load(source + 4 * stride, 16))
-    high = concat(load(source + 8 * stride, 16), load(source + 12 * stride, 16))
+    high = concat(load(source + far, 16), load(source + (far + 4 * stride), 16))
     return view(concat(low, high), uint32)
 
 
 @inlined
-def _transposed(source: Pointer, stride: int) -> tuple[Vector, Vector, Vector, Vector]:
-    """Four 32-bit words from each of 16 rows, as one vector per word."""
-    a, b = _every_fourth(source, stride), _every_fourth(source + stride, stride)
-    c, d = _every_fourth(source + 2 * stride, stride), _every_fourth(source + 3 * stride, stride)
+def _transposed(source: Pointer, stride: int, far: int) -> tuple[Vector, Vector, Vector, Vector]:
+    """Four 32-bit words from eight rows and from eight more at `far`, as one vector per word."""
+    a, b = _every_fourth(source, stride, far), _every_fourth(source + stride, stride, far)
+    c = _every_fourth(source + 2 * stride, stride, far)
+    d = _every_fourth(source + 3 * stride, stride, far)
     ab_low, ab_high = interleave(a, b)
     cd_low, cd_high = interleave(c, d)
     first, second = interleave(view(ab_low, uint64), view(cd_low, uint64))
@@ -90,75 +102,81 @@ def _field(plane: Vector, bits: int, pair: int, index: int) -> Vector:
 
 
 @inlined
+def _put(target: Pointer, levels: Vector, far: int) -> None:
+    """If `far` is not zero, the second half goes that many bytes after the first."""
+    if far:
+        low, high = halves(levels)
+        save(target, low)
+        save(target + far, high)
+    else:
+        save(target, levels)
+
+
+@inlined
 def _emit(
-    bits: int, planes: tuple[Vector, Vector, Vector], table: Vector, target: Pointer, stride: int
+    bits: int, planes: tuple[Vector, Vector, Vector], table: Vector, target: Pointer, steps: Pair
 ) -> None:
+    stride, far = steps
     for pair in range(PARTS[bits] // 2):
         nibbles = _field(planes[0], bits, pair, 0)
         nibbles = nibbles | _field(planes[1], bits, pair, 1) | _field(planes[2], bits, pair, 2)
         low, high = nibbles & 0x0F0F0F0F, nibbles >> 4 & 0x0F0F0F0F
-        save(target + 2 * pair * stride, lookup(table, view(low, uint8)))
-        save(target + (2 * pair + 1) * stride, lookup(table, view(high, uint8)))
+        _put(target + 2 * pair * stride, lookup(table, view(low, uint8)), far)
+        _put(target + (2 * pair + 1) * stride, lookup(table, view(high, uint8)), far)
 
 
 @inlined
-def _expand_as(
-    bits: int,
-    bias: int,
-    source: Pointer,
-    shape: Pair,
-    strides: Pair,
-    panel: Pointer,
-    steps: Pair,
-    cursor: Pointer,
-) -> None:
+def _expand_as(bits: int, shape: Pair, strides: Pair, folded: bool, job: _Expansion) -> None:
+    """`folded` is for eight rows, which fill half a vector. Their later words fill the rest."""
     rows, words = shape
     row_stride, plane_stride = strides
-    word_step, part_step = steps
-    table = _levels(bits) + bias
+    far, steps = 8 * row_stride, (job.part_step, 0)
+    if folded:
+        words //= 2
+        far, steps = 4 * words, (job.part_step, words * job.word_step)
+    table = _levels(bits) + job.bias
     # Backwards, so that a ragged last vector is overwritten by the part that it runs into.
     for row in range((rows - 1) // 16 * 16, -1, -16):
         for word in range(0, words, 4):
-            start, target = (
-                source + (row * row_stride + 4 * word),
-                panel + (4 * row + word * word_step),
-            )
-            fetch_ahead(cursor)
-            a = b = c = _transposed(start, row_stride)
+            start = job.source + (row * row_stride + 4 * word)
+            target = job.panel + (4 * row + word * job.word_step)
+            fetch_ahead(job.cursor)
+            a = b = c = _transposed(start, row_stride, far)
             if PLANES[bits] == 3:
-                b = _transposed(start + plane_stride, row_stride)
-                c = _transposed(start + 2 * plane_stride, row_stride)
-            _emit(bits, (a[0], b[0], c[0]), table, target, part_step)
+                b = _transposed(start + plane_stride, row_stride, far)
+                c = _transposed(start + 2 * plane_stride, row_stride, far)
+            _emit(bits, (a[0], b[0], c[0]), table, target, steps)
             if word + 1 < words:
-                _emit(bits, (a[1], b[1], c[1]), table, target + word_step, part_step)
+                _emit(bits, (a[1], b[1], c[1]), table, target + job.word_step, steps)
             if word + 2 < words:
-                _emit(bits, (a[2], b[2], c[2]), table, target + 2 * word_step, part_step)
+                _emit(bits, (a[2], b[2], c[2]), table, target + 2 * job.word_step, steps)
             if word + 3 < words:
-                _emit(bits, (a[3], b[3], c[3]), table, target + 3 * word_step, part_step)
+                _emit(bits, (a[3], b[3], c[3]), table, target + 3 * job.word_step, steps)
 
 
 @jit
-def _expand(
-    bits: int,
-    bias: int,
-    source: Pointer,
-    shape: Pair,
-    strides: Pair,
-    panel: Pointer,
-    steps: Pair,
-    cursor: Pointer,
-) -> None:
-    """Each branch inlines a copy in which the bit fields, or all the strides too, are constants."""
-    if bits == 4 and shape == _SQUARE and strides[0] == PAGE_TOKENS:
-        _expand_as(np.int64(4), bias, source, _SQUARE, (PAGE_TOKENS, 0), panel, steps, cursor)
+def _expand(bits: int, shape: Pair, strides: Pair, job: _Expansion) -> None:
+    """Each branch inlines a copy in which the bit fields, or the shape too, are constants.
+
+    The constant shapes are those of head sizes 128 and 64 that gain the most.
+    """
+    four, three = np.int64(4), np.int64(3)
+    if bits == 4 and strides[0] == PAGE_TOKENS:
+        _expand_as(four, (shape[0], _TOKEN_GROUPS), (PAGE_TOKENS, 0), False, job)
+    elif bits == 4 and strides[0] == 32:
+        _expand_as(four, (PAGE_TOKENS, 8), (32, 0), False, job)
     elif bits == 4:
-        _expand_as(np.int64(4), bias, source, shape, strides, panel, steps, cursor)
+        _expand_as(four, shape, strides, False, job)
+    elif bits == 3 and shape[0] == 8:
+        _expand_as(three, (8, _TOKEN_GROUPS), (PAGE_TOKENS, 8 * PAGE_TOKENS), True, job)
+    elif bits == 3 and strides[0] == 24:
+        _expand_as(three, (PAGE_TOKENS, 2), (24, 8), False, job)
     elif bits == 3:
-        _expand_as(np.int64(3), bias, source, shape, strides, panel, steps, cursor)
+        _expand_as(three, shape, strides, False, job)
     elif bits == 2:
-        _expand_as(np.int64(2), bias, source, shape, strides, panel, steps, cursor)
+        _expand_as(np.int64(2), shape, strides, False, job)
     else:
-        _expand_as(np.int64(1), bias, source, shape, strides, panel, steps, cursor)
+        _expand_as(np.int64(1), shape, strides, False, job)
 
 
 @inlined
@@ -172,11 +190,9 @@ def expand_keys(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer
     """Levels plus `LEVEL_BIAS`, part by part, each part padded to a whole group."""
     columns = num_columns(place)
     words = (columns + 3) // 4
-    shape, strides = (PAGE_TOKENS, words), (place.token_stride, columns)
-    steps = (_GROUP_BYTES, words * _GROUP_BYTES)
-    _expand(
-        place.bits, np.int64(LEVEL_BIAS), page + place.offset, shape, strides, panel, steps, cursor
-    )
+    bias, step = np.int64(LEVEL_BIAS), np.int64(_GROUP_BYTES)
+    job = _Expansion(page + place.offset, panel, bias, step, words * step, cursor)
+    _expand(place.bits, (PAGE_TOKENS, words), (place.token_stride, columns), job)
 
 
 @inlined
@@ -215,7 +231,7 @@ def _expand_latent(source: Pointer, place: Placement, panel: Pointer, cursor: Po
                     _four_tokens(start + 2 * columns, stride),
                 )
             target = panel + (group * value_group_bytes(place) + 4 * column)
-            _emit(bits, (a, b, c), _levels(bits), target, 4 * columns)
+            _emit(bits, (a, b, c), _levels(bits), target, (4 * columns, 0))
 
 
 @jit
@@ -225,9 +241,9 @@ def expand_values(page: Pointer, place: Placement, panel: Pointer, cursor: Point
         _expand_latent(page + place.offset, place, panel, cursor)
         return
     columns = num_columns(place)
-    shape, strides = (columns, _TOKEN_GROUPS), (PAGE_TOKENS, columns * PAGE_TOKENS)
-    steps = (value_group_bytes(place), 4 * columns)
-    _expand(place.bits, np.int64(0), page + place.offset, shape, strides, panel, steps, cursor)
+    steps = value_group_bytes(place), 4 * columns
+    job = _Expansion(page + place.offset, panel, np.int64(0), steps[0], steps[1], cursor)
+    _expand(place.bits, (columns, _TOKEN_GROUPS), (PAGE_TOKENS, columns * PAGE_TOKENS), job)
 
 
 @inlined
