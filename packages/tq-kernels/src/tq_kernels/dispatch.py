@@ -137,7 +137,7 @@ def read(
     check_tensor("seq_lens", batch.seq_lens, (batch.size,), torch.int32, cache)
     out = cache.recent.new_empty(high - low, cache.num_kv_heads, cache.recent.shape[-1])
     if low < high:
-        twin.read(cache, batch, sequence, low, out)
+        _attender(cache).read(cache, batch, sequence, low, out)
     return out[..., : cache.keys.dim], out.narrow(-1, cache.value_offset, cache.values.dim)
 
 

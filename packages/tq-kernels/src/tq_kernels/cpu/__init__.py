@@ -2,5 +2,6 @@
 
 from tq_kernels.cpu.attention import attend
 from tq_kernels.cpu.encode import store
+from tq_kernels.twin import read
 
-__all__ = ["attend", "store"]
+__all__ = ["attend", "read", "store"]

@@ -106,7 +106,8 @@ def attend(
     )
     job = (plan, *map(memory.rows, (query, key, value, out)), step, keys, values, *pools)
     _attend(job, threads)
-    _merge(job, min(threads, tokens))
+    # A team of any other size would make OpenMP end some threads and start them again.
+    _merge(job, threads if tokens > 1 else 1)
 
 
 def _attend_tasks(address: Pointer) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tq_kernels.gpu.device import inspect_device
-from tq_kernels.gpu.launch import attend_launches, run, store_launches
+from tq_kernels.gpu.launch import attend_launches, read_launches, run, store_launches
 from tq_kernels.paged import Batch, LayerCache
 
 
@@ -17,6 +17,10 @@ def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batc
 def attend(query: torch.Tensor, *arguments: Any, store: bool = False) -> None:
     gpu = inspect_device(query.device)
     run(attend_launches(query, *arguments, gpu=gpu, store=store), query.device)
+
+
+def read(cache: LayerCache, batch: Batch, sequence: int, low: int, out: torch.Tensor) -> None:
+    run(read_launches(cache, batch, sequence, low, out, gpu=inspect_device(out.device)), out.device)
 
 
 step = functools.partial(attend, store=True)

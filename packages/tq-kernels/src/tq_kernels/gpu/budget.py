@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from tq_core import Segment
 from tq_kernels.gpu.coded import attend_pages
 from tq_kernels.gpu.device import Gpu
-from tq_kernels.gpu.launch import Launch, attend_launches, store_launches
+from tq_kernels.gpu.launch import Launch, attend_launches, read_launches, store_launches
 from tq_kernels.gpu.offline import compile_launch
+from tq_kernels.layout import PageLayout
 from tq_kernels.paged import Scoring
 from tq_kernels.synthetic import Problem, Shape
 
@@ -25,6 +27,8 @@ SHARED_BYTES = 99 * 1024
 LOOP_BUDGETS = {4: (28, 17), 3: (26, 12), 2: (26, 12)}
 """By bits: the decode loop's warp instructions per token and KV head, and those of them on the
 integer pipe, for sm_90, head size 128 and four query heads per KV head."""
+
+_CHUNK = 128
 
 
 class Case(NamedTuple):
@@ -43,43 +47,64 @@ def _shape(head_dim: int = 128, bits: int = 4, **options: Any) -> Shape:
     return Shape.uniform(head_dim, bits, **{"dtype": torch.bfloat16, **options})
 
 
+def _latent(heads: int, bits: int = 4) -> Shape:
+    return Shape.latent(heads, bits, dtype=torch.bfloat16)
+
+
+def _mixed(keys: tuple[Segment, ...], values: tuple[Segment, ...]) -> Shape:
+    return Shape(PageLayout(keys, values), dtype=torch.bfloat16)
+
+
 def _cases(everything: bool) -> Iterator[Case]:
     for arch in ARCHITECTURES:
         for bits, budget in LOOP_BUDGETS.items():
             if everything or bits == 4 or arch == 90:
                 name, store = f"{bits}-bit decode", everything or bits == 4
                 yield Case(arch, name, _shape(128, bits), 1, store, budget if arch == 90 else None)
-        yield Case(arch, "prefill", _shape(), 128, store=everything or arch == 90)
+        yield Case(arch, "prefill", _shape(), _CHUNK, store=everything or arch == 90)
         if everything or arch == 80:
             yield Case(arch, "float16 decode", _shape(dtype=torch.float16), store=True)
-            yield Case(arch, "float16 prefill", _shape(dtype=torch.float16), 128)
+            yield Case(arch, "float16 prefill", _shape(dtype=torch.float16), _CHUNK)
         if everything or arch == 90:
             yield Case(arch, "window, cap and sinks", _shape(), rules=True)
             yield Case(arch, "portable look-up", _shape(), use_ptx=False)
             yield Case(arch, "4 speculative tokens", _shape(), 4)
-            yield Case(
-                arch, "MLA, 16 heads", Shape.latent(16, dtype=torch.bfloat16), store=everything
-            )
+            yield Case(arch, "MLA, 16 heads", _latent(16))
         if everything:
             yield Case(arch, "1-bit decode", _shape(128, 1), store=True)
             yield Case(arch, "8 speculative tokens", _shape(), 8)
-            yield Case(arch, "MLA, 128 heads", Shape.latent(128, dtype=torch.bfloat16))
-            for head_dim in 64, 80, 96, 192, 256, 512:
-                yield Case(arch, f"head {head_dim} decode", _shape(head_dim), store=True)
-                yield Case(arch, f"head {head_dim} prefill", _shape(head_dim), 128)
+            yield from _other_shapes(arch)
+
+
+def _other_shapes(arch: int) -> Iterator[Case]:
+    for group in 1, 16:
+        yield Case(arch, f"group of {group}", _shape(group=group))
+    for heads in 32, 64, 128:
+        yield Case(arch, f"MLA, {heads} heads", _latent(heads))
+    split = Segment(32, 4), Segment(96, 2)
+    shapes = {
+        **{f"head {head_dim}": _shape(head_dim) for head_dim in (64, 80, 96, 192, 256, 512)},
+        **{f"{bits}-bit MLA": _latent(16, bits) for bits in (4, 3, 2)},
+        "192 and 128": _mixed((Segment(192, 4),), (Segment(128, 3),)),
+        "two segments": _mixed(split, split),
+    }
+    for name, shape in shapes.items():
+        yield Case(arch, f"{name} decode", shape, store=True)
+        yield Case(arch, f"{name} prefill", shape, _CHUNK, store=True)
 
 
 def _launches(case: Case, problem: Problem, gpu: Gpu) -> list[Launch]:
-    """A decode step stores in its first launch. A chunk is stored by a launch of its own."""
+    """A decode step stores in its first launch. A chunk stores, and reads history, apart."""
     query, key, value, cache, batch, scoring = problem.last_step()
     out, fused = query.new_empty(*query.shape[:2], cache.values.dim), case.new_tokens == 1
     step = query, key, value, cache, batch, scoring, out
     launches = attend_launches(*step, gpu=gpu, store=case.store and fused)
-    return (
-        launches + store_launches(key, value, cache, batch)
-        if case.store and not fused
-        else launches
-    )
+    if not fused and case.store:
+        launches += store_launches(key, value, cache, batch)
+    if case.new_tokens == _CHUNK:
+        slab = cache.recent.new_empty(_CHUNK, cache.num_kv_heads, cache.recent.shape[-1])
+        launches += read_launches(cache, batch, 0, 0, slab, gpu=gpu)
+    return launches
 
 
 def _check(case: Case) -> list[tuple[str, bool]]:

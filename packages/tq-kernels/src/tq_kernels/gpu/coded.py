@@ -85,7 +85,8 @@ def attend_pages(
         for s in tl.static_range(len(KEYS.placements)):
             keys += (_key_levels(page, slots, placement(KEYS, s), PTX),)
             term = (
-                _products(keys[s], queries[s]) * _scales(page, slots, placement(KEYS, s))[:, None]
+                _products(keys[s], queries[s])
+                * load_scales(page, slots, placement(KEYS, s))[:, None]
             )
             scores = scores + term if s else term
         if softmax.is_capped:
@@ -103,7 +104,7 @@ def attend_pages(
                 values = [part.T for part in keys[s]]
             else:
                 values = _value_levels(page, slots, placement(VALUES, s), PTX)
-            scales = tl.where(seen, _scales(page, slots, placement(VALUES, s)), 0)
+            scales = tl.where(seen, load_scales(page, slots, placement(VALUES, s)), 0)
             added += (_add(values, (weights * scales[:, None]).to(tl.bfloat16), sums[s], decay),)
         sums = added
 
@@ -164,7 +165,7 @@ def _store_parts(
 
 
 @triton.jit
-def _levels(
+def load_levels(
     page: tl.tensor,
     slots: tl.tensor,
     columns: tl.tensor,
@@ -188,7 +189,7 @@ def _key_levels(
 ) -> tl.tuple:
     """Each part as `[tokens, columns]`."""
     columns, real = _columns(PLACE)
-    return _levels(page, slots[:, None], columns[None, :], real[None, :], PLACE, PTX)
+    return load_levels(page, slots[:, None], columns[None, :], real[None, :], PLACE, PTX)
 
 
 @triton.jit
@@ -197,11 +198,11 @@ def _value_levels(
 ) -> tl.tuple:
     """Each part as `[columns, tokens]`."""
     columns, real = _columns(PLACE)
-    return _levels(page, slots[None, :], columns[:, None], real[:, None], PLACE, PTX)
+    return load_levels(page, slots[None, :], columns[:, None], real[:, None], PLACE, PTX)
 
 
 @triton.jit
-def _scales(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
+def load_scales(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
     pairs = tl.load((page + PLACE.scale_offset).to(tl.pointer_type(tl.uint32)) + slots)
     bits = pairs & 0xFFFF0000 if PLACE.scale_half else pairs << 16
     return bits.to(tl.float32, bitcast=True)

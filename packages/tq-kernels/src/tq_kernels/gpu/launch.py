@@ -16,9 +16,10 @@ from tq_kernels.gpu.coded import attend_pages
 from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.encode import TOKENS
 from tq_kernels.gpu.exact import finish_attention
+from tq_kernels.gpu.history import READ_ENTRIES, read_history
 from tq_kernels.gpu.memory import LOG2_E, Encoder, Exact, Maps, Pages, Rows, Sequences, Softmax
 from tq_kernels.gpu.prepare import MAP_COLUMNS, prepare
-from tq_kernels.layout import Placement
+from tq_kernels.layout import PAGE_TOKENS, Placement
 from tq_kernels.paged import Batch, LayerCache, Scoring
 
 
@@ -46,13 +47,12 @@ def run(launches: list[Launch], device: torch.device) -> None:
             kernel[grid](*arguments, **options)
 
 
-def _shape(cache: LayerCache, group: int) -> dict[str, Any]:
+def _shape(cache: LayerCache) -> dict[str, Any]:
     """Every kernel's options. Without a register limit, ptxas may pick a lower one and spill."""
     keys, values, layout = cache.keys, cache.values, cache.layout
     return {
         "KEYS": Side(keys.dim, keys.width, 0, layout.key_placements),
         "VALUES": Side(values.dim, values.width, cache.value_offset, layout.value_placements),
-        "GROUP": group,
         "maxnreg": 255,
     }
 
@@ -126,11 +126,12 @@ def _prepare(
     jobs = cdiv(cache.keys.width, MAP_COLUMNS.value) if mapping else 0
     jobs += 2 - cache.latent if storing else 0
     sizes = tokens * group, batch.size, batch.page_table.stride(0)
+    roles = {"GROUP": group, "MAP": bool(mapping), "STORE": bool(storing)}
     return Launch(
         prepare,
         (blocks, cache.num_kv_heads, jobs),
         (*(mapping or [None] * 5), *(storing or [None] * 9), *sizes),
-        {**_shape(cache, group), **options, "MAP": bool(mapping), "STORE": bool(storing)},
+        {**_shape(cache), **options, **roles},
     )
 
 
@@ -139,6 +140,17 @@ def store_launches(
 ) -> list[Launch]:
     storing = _storing(key, value, cache, _describe(cache, batch, None))
     return [_prepare(None, storing, len(key), 1, cache, batch)]
+
+
+def read_launches(
+    cache: LayerCache, batch: Batch, sequence: int, low: int, out: torch.Tensor, *, gpu: Gpu
+) -> list[Launch]:
+    high, codecs = low + len(out), (cache.keys, cache.values)
+    runs = sum(cdiv(codec.dim, READ_ENTRIES.value) for codec in codecs[: 2 - cache.latent])
+    grid = cdiv(high, PAGE_TOKENS) - low // PAGE_TOKENS, cache.num_kv_heads, runs
+    where = batch.page_table.stride(0), sequence, low, high
+    arguments = _rows(out), *map(_maps, codecs), *_describe(cache, batch, None), *where
+    return [Launch(read_history, grid, arguments, {**_shape(cache), "PTX": gpu.use_ptx})]
 
 
 def attend_launches(
@@ -173,7 +185,7 @@ def attend_launches(
 
     mapping = _rows(query), _maps(cache.keys), mapped, offsets, softmax.scale
     storing = _storing(key, value, cache, (pages, recent, sinks, sequences)) if store else None
-    shape, results = _shape(cache, group), (partials, log_totals)
+    shape, results = {**_shape(cache), "GROUP": group}, (partials, log_totals)
     tiles = {"ROWS": paging.rows, "TILE": paging.tile, "PTX": gpu.use_ptx}
     tensors = map(_rows, (query, key, value, out))
     return [
