@@ -1,10 +1,12 @@
+import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tq_eval.caches import FP8, make_cache
-from tq_eval.decoding import divergence
+from tq_eval.decoding import divergences
 from tq_eval.inputs import read_text
 
 TEXT = "Crème brûlée, [red]twice[/red].\n" * 40
@@ -14,7 +16,7 @@ def table(output):
     rows = [
         line.replace(",", "").strip("│ ").split("│") for line in output.splitlines() if "│" in line
     ]
-    return {row[0].strip(): [float(cell.strip(" %")) for cell in row[1:]] for row in rows}
+    return {row[0].split()[0]: [float(cell.strip(" %")) for cell in row[1:5]] for row in rows}
 
 
 def test_on_a_real_model_tq4_is_smaller_and_closer_to_exact_than_fp8(tq):
@@ -22,6 +24,7 @@ def test_on_a_real_model_tq4_is_smaller_and_closer_to_exact_than_fp8(tq):
     assert result.exit_code == 0, result.output
     rows = table(result.stdout)
     assert list(rows) == ["exact", "fp8", "tq4"]
+    assert "fp8 (simulated)" in result.stdout
     assert rows["fp8"][0] == 512 * 30 * 3 * 2 * 64
     assert rows["tq4"][0] < rows["fp8"][0]
     assert rows["exact"][2] == 0 < rows["tq4"][2] < rows["fp8"][2] / 2
@@ -29,10 +32,12 @@ def test_on_a_real_model_tq4_is_smaller_and_closer_to_exact_than_fp8(tq):
 
 def test_a_local_model_and_text_and_their_names_stay_text(tq, tiny, tmp_path):
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
-    result = tq("compare", "--model", tiny, "--text", tmp_path / "text", "--tokens", 285)
+    files = "--text", tmp_path / "text", "--json", tmp_path / "out.json"
+    result = tq("compare", "--model", tiny, "--tokens", 285, *files)
     assert result.exit_code == 0, result.output
     assert "[bold]m" in result.stdout
     assert table(result.stdout)["fp8"][0] == 285 * 2 * 2 * 2 * 64
+    assert json.loads((tmp_path / "out.json").read_text())["caches"][1]["bits"] == 8
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\n")])
@@ -64,14 +69,17 @@ def test_bad_input_gets_a_message_and_no_traceback(
     assert message in result.stderr
 
 
-def test_the_fp8_cache_returns_every_e4m3_value_and_saturates():
+def test_the_fp8_cache_rounds_to_every_e4m3_value_and_saturates():
     every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     every = every[every.isfinite()].view(1, 1, 1, -1)
-    keys, values = make_cache(FP8, None, None).update(every, torch.full_like(every, 1e5), 0)
+    cache = make_cache(FP8, SimpleNamespace(config=None), None)
+    keys, values = cache.update(every * 1.02, torch.full_like(every, 1e5), 0)
     assert torch.equal(keys, every)
     assert (values == 448).all()
 
 
 def test_divergence_on_a_worked_example():
     exact, other = torch.tensor([[0.75, 0.25, 0]]).log(), torch.tensor([[0.25, 0.5, 0.25]]).log()
-    assert divergence(exact, other) == pytest.approx((0.75 * math.log(3) + 0.25 * math.log(0.5), 0))
+    kl, agreement = divergences(exact, other)
+    assert kl.item() == pytest.approx(0.75 * math.log(3) + 0.25 * math.log(0.5))
+    assert agreement.item() == 0

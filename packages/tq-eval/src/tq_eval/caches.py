@@ -4,45 +4,39 @@ from typing import Any
 
 import torch
 from transformers import Cache, DynamicCache
-from transformers.cache_utils import DynamicLayer
 
 from tq_cache.hf import TurboQuantCache
+from tq_eval.names import EXACT, FP8
 
-EXACT, FP8 = "exact", "fp8"
-
-_E4M3 = torch.float8_e4m3fn
+__all__ = ["EXACT", "FP8", "held_bytes", "make_cache"]
 
 
-class _Fp8Layer(DynamicLayer):
-    """vLLM's default FP8 format, E4M3 with a scale of one, but widened before every attention."""
+class _Fp8Cache(DynamicCache):
+    """Simulates vLLM's default FP8 format, E4M3 with a scale of one, by rounding on the way in."""
 
     def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        limit = torch.finfo(_E4M3).max
-        narrow = (x.clamp(-limit, limit).to(_E4M3) for x in (key_states, value_states))
-        keys, values = super().update(*(x.view(torch.uint8) for x in narrow))
-        return _widen(keys, key_states.dtype), _widen(values, value_states.dtype)
-
-
-def _widen(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if codes.is_cuda:
-        return codes.view(_E4M3).to(dtype)
-    # PyTorch's CPU cast is scalar. Shifted into place, the bits are a float16 256 times smaller.
-    halves = (codes.view(torch.int8).short() << 7).bitwise_and_(~0x4000).view(torch.float16)
-    return halves.to(dtype).mul_(256)
+        limit = torch.finfo(torch.float8_e4m3fn).max
+        rounded = (
+            x.clamp(-limit, limit).to(torch.float8_e4m3fn).to(x.dtype)
+            for x in (key_states, value_states)
+        )
+        return super().update(*rounded, *args, **kwargs)
 
 
 def make_cache(name: str, model: Any, tokenizer: Any) -> Cache:
     """`name` is `EXACT`, `FP8` or a preset."""
-    if name == EXACT:
-        return DynamicCache(config=model.config)
-    if name == FP8:
-        return Cache(layer_class_to_replicate=_Fp8Layer)
+    if name in (EXACT, FP8):
+        return (DynamicCache if name == EXACT else _Fp8Cache)(config=model.config)
     return TurboQuantCache(model, name, tokenizer=tokenizer)
 
 
 def held_bytes(cache: Cache) -> int:
+    """The keys and values. Simulated FP8 counts as the one byte an element that it stands for."""
     if isinstance(cache, TurboQuantCache):
         return cache.nbytes
-    return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    held = (getattr(layer, side, None) for layer in cache.layers for side in ("keys", "values"))
+    return sum(
+        x.numel() if isinstance(cache, _Fp8Cache) else x.nbytes for x in held if x is not None
+    )

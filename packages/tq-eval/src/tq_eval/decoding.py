@@ -35,8 +35,8 @@ class Decoder:
             self.feed(token)
 
 
-def divergence(exact: torch.Tensor, other: torch.Tensor) -> tuple[float, float]:
-    """Mean KL(exact || other) in nats, and top-1 agreement, of `[steps, vocabulary]` logits."""
+def divergences(exact: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each step's KL(exact || other) in nats and top-1 agreement, from `[steps, vocab]` logits."""
     p, q = exact.double().log_softmax(-1), other.double().log_softmax(-1)
-    kl = torch.where(p.isfinite(), p.exp() * (p - q), 0).sum(-1).mean()
-    return kl.item(), (p.argmax(-1) == q.argmax(-1)).double().mean().item()
+    kl = torch.where(p.isfinite(), p.exp() * (p - q), 0).sum(-1)
+    return kl, (p.argmax(-1) == q.argmax(-1)).double()

@@ -1,38 +1,77 @@
 """The model and the text to measure on."""
 
+import contextlib
 import pydoc_data.topics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-_MAX_CHARACTERS_PER_TOKEN = 32
+from tq_eval.files import digest, read_utf8
+
+MAX_CHARACTERS_PER_TOKEN = 32
 
 
-def load_model(name: str) -> tuple[Any, Any]:
-    """On the GPU in its own dtype, or on the CPU in float32, which most processors run fastest."""
-    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-        return model.to(device), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        yield
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load the model {name}: {error}") from error
+        missing = name.startswith(("/", ".", "~")) and not Path(name).is_dir()
+        cause = "there is no such folder" if missing else error
+        raise ValueError(f"cannot load the model {name}: {cause}") from error
 
 
-def read_text(path: Path | None, tokens: int) -> str:
+def default_dtype() -> str:
+    """On a GPU the model's own; on the CPU float32, which most processors run fastest."""
+    return "auto" if torch.cuda.is_available() else "float32"
+
+
+def load_model(name: str, dtype: str | None = None) -> tuple[Any, Any]:
+    """The model, on the GPU if there is one, and its tokenizer."""
+    with _loading(name):
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype or default_dtype(), trust_remote_code=False
+        )
+    return model.to("cuda" if torch.cuda.is_available() else "cpu"), load_tokenizer(name)
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not tokenizer.encode("text", add_special_tokens=False):
+            raise ValueError("it has no tokenizer")
+    return tokenizer
+
+
+def load_config(name: str) -> Any:
+    with _loading(name):
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def context_limit(config: Any) -> int:
+    if not (limit := getattr(config.get_text_config(), "max_position_embeddings", None)):
+        raise ValueError("the model's config does not give max_position_embeddings")
+    return limit
+
+
+def revision(name: str) -> str:
+    """Changes with the model's files: the hub's commit, or a digest of a folder's listing."""
+    if not Path(name).is_dir():
+        return Path(str(try_to_load_from_cache(name, "config.json"))).parent.name
+    weights = sorted(p for p in Path(name).iterdir() if p.suffix in (".safetensors", ".bin"))
+    listing = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in weights]
+    return digest((listing, (Path(name) / "config.json").read_bytes()))
+
+
+def read_text(path: Path | None, tokens: int = 1 << 24) -> str:
     """Enough of the file for `tokens` tokens; with no file, of Python's language reference."""
-    limit = tokens * _MAX_CHARACTERS_PER_TOKEN
+    limit = tokens * MAX_CHARACTERS_PER_TOKEN
     if path is None:
         topics = pydoc_data.topics.topics
-        return "\n".join(dict.fromkeys(topics[name] for name in ["objects", "execmodel", *topics]))[
-            :limit
-        ]
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(limit)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
-    return text
+        ordered = dict.fromkeys(topics[name] for name in ["objects", "execmodel", *topics])
+        return "\n".join(ordered)[:limit]
+    return read_utf8(path, limit)

@@ -170,13 +170,13 @@ def compression() -> Iterator[Check]:
 SUITES: list[Callable[[], Iterator[Check]]] = [distortion, bias, ranking, needles, compression]
 
 
-def validate() -> bool:
-    table, passed = Table("check", "measured", "expected", ""), True
+def validate() -> list[Check]:
+    table, checks = Table("check", "measured", "expected", ""), []
     for suite in track(SUITES, "Validating", console=Console(stderr=True), transient=True):
         for check in suite():
             verdict = "[green]ok" if check.passed else "[red]FAILED"
             table.add_row(check.name, f"{check.measured:.4g}", check.expected, verdict)
-            passed &= check.passed
+            checks.append(check)
         table.add_section()
     Console().print(table)
-    return passed
+    return checks

@@ -84,20 +84,24 @@ def _timed(function: Callable[[torch.Tensor], Any], argument: torch.Tensor) -> t
     return function(argument), time.perf_counter() - started
 
 
-def bench_search(paths: list[Path], count: int) -> None:
+def bench_search(paths: list[Path], count: int) -> list[dict[str, Any]]:
     embeddings = embed(paths, count)
     queries, vectors = embeddings.tensor_split([len(embeddings) // 12])
     true = (queries @ vectors.T).topk(K).indices
     headings = "bits", "method", "bytes/vector", f"recall@{K}", "train + encode, s", "search, s"
     table = Table(*headings, title=f"{len(vectors):,} vectors, {len(queries):,} queries")
+    rows = []
     for bits in track((1, 2, 4), "Indexing", console=Console(stderr=True)):
         for name, build in _methods(vectors.shape[1], bits):
             (size, search), building = _timed(build, vectors)
             found, searching = _timed(search, queries)
             recall = (found[:, :, None] == true[:, None]).any(2).float().mean()
+            figures = bits, name, size, recall.item(), building, searching
+            rows.append(dict(zip(headings, figures, strict=True)))
             table.add_row(
                 str(bits), name, f"{size:.0f}", *(f"{x:.3f}" for x in (recall, building, searching))
             )
         table.add_section()
     table.caption = "faiss's bytes include its codebooks and rotation. Ours come from a seed."
     Console().print(table)
+    return rows

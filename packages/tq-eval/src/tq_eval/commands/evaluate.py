@@ -1,0 +1,110 @@
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tq_eval.commands import options
+from tq_eval.files import parse_json, write_json
+
+
+class EngineName(StrEnum):
+    transformers = "transformers"
+    vllm = "vllm"
+
+
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def evaluate(
+    model: options.Model = options.DEFAULT_MODEL,
+    preset: options.Presets = None,
+    task: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="text, recall, needle, ruler, ruler_generated, longbench, or one task of those "
+            "suites by lm-eval's name. May be given more than once.",
+            show_default="text, recall",
+        ),
+    ] = None,
+    length: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="In tokens: 4096, 200k, or max for the model's limit. May be repeated.",
+            show_default="by task",
+        ),
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=10_000,
+            help="Passages, haystacks or questions for each task and length.",
+            show_default="2; 50 for RULER and LongBench",
+        ),
+    ] = None,
+    text: options.Text = None,
+    engine: Annotated[EngineName, typer.Option(help="What runs the model.")] = (
+        EngineName.transformers
+    ),
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(help="Of the weights and the exact cache.", show_default="float32 on a CPU"),
+    ] = None,
+    engine_args: Annotated[str, typer.Option(help="JSON keywords for vLLM's LLM.")] = "{}",
+    scored: Annotated[
+        int, typer.Option(min=32, max=4096, help="Predictions scored in each passage.")
+    ] = 128,
+    needles: Annotated[
+        int, typer.Option(min=1, help="In each haystack, at even depths. Each is asked for.")
+    ] = 5,
+    distractors: Annotated[int, typer.Option(min=0, help="Needles never asked for.")] = 5,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, file_okay=False, help="RULER's and LongBench's files, instead of the hub."
+        ),
+    ] = None,
+    essays: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="A UTF-8 file to replace RULER's essays."),
+    ] = None,
+    chat: Annotated[bool, typer.Option(help="Ask questions through the chat template.")] = True,
+    seed: Annotated[int, typer.Option(help="For the generated samples.")] = 0,
+    output: options.Output = None,
+    json: options.Json = None,
+) -> None:
+    """Measure fidelity, needles, RULER and LongBench beside the exact cache and FP8."""
+    options.distinct(json, output, text, essays)
+    lengths = [None if each == "max" else options.token_count(each) for each in length or []]
+    if not isinstance(arguments := parse_json(engine_args, "--engine-args"), dict):
+        raise ValueError('--engine-args must be an object, such as {"tensor_parallel_size": 2}')
+
+    from tq_eval import evaluation
+    from tq_eval.summary import as_json
+    from tq_eval.tables import tables
+    from tq_eval.terminal import show
+
+    sampling = {"scored": scored, "needles": needles, "distractors": distractors}
+    request = evaluation.Request(
+        model=model,
+        engine=engine.value,
+        dtype=dtype.value if dtype else None,
+        engine_arguments=arguments,
+        presets=preset or ["tq4"],
+        tasks=task or ["text", "recall"],
+        lengths=lengths,
+        samples=samples,
+        text=text,
+        essays=essays,
+        data=data,
+        sampling={**sampling, "chat": chat, "seed": seed},
+    )
+    results, complete = evaluation.evaluate(request, output)
+    show(tables(results))
+    write_json(json, as_json(results))
+    if not complete:
+        raise typer.Exit(1)

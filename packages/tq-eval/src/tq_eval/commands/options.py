@@ -1,0 +1,50 @@
+"""Options that several commands share."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def writable(path: Path | None) -> Path | None:
+    """Fails before a long run rather than after it."""
+    if path and not path.exists() and not os.access(path.parent, os.W_OK):
+        raise typer.BadParameter(f"the folder {path.parent} is missing or cannot be written")
+    return path
+
+
+def distinct(written: Path | None, *others: Path | None) -> None:
+    if written and any(other and other.resolve() == written.resolve() for other in others):
+        raise ValueError(f"{written} is named twice, and would be overwritten")
+
+
+def token_count(text: str) -> int:
+    if not (match := re.fullmatch(r"([1-9]\d{0,8})([kK]?)", text)):
+        raise typer.BadParameter(f"{text!r} is not a number of tokens, such as 4096 or 4k")
+    return int(match[1]) * (1024 if match[2] else 1)
+
+
+Model = Annotated[str, typer.Option(help="A Hugging Face model or a folder.")]
+Presets = Annotated[
+    list[str] | None, typer.Option(help="May be given more than once.", show_default="tq4")
+]
+Text = Annotated[
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, help="A UTF-8 file.", show_default="Python's manual"),
+]
+Json = Annotated[
+    Path | None,
+    typer.Option(dir_okay=False, callback=writable, help="Also write the figures to this file."),
+]
+Output = Annotated[
+    Path | None,
+    typer.Option(
+        dir_okay=False,
+        help="The result file, which is resumed if it exists.",
+        show_default="in tq-results/",
+    ),
+]

@@ -1,0 +1,44 @@
+"""Reading users' files, and writing JSON."""
+
+import hashlib
+import io
+import json
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+def read_utf8(path: Path, characters: int = -1) -> str:
+    with path.open("rb") as file:
+        return decode_utf8(file, path, characters)
+
+
+def decode_utf8(stream: BinaryIO, path: Path, characters: int = -1) -> str:
+    try:
+        with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
+            text = file.read(characters)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
+    return text
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Those that are not blank. Only a line feed ends one: JSON strings may hold other breaks."""
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def parse_json(text: str, source: object) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{source} is not valid JSON: {error}") from error
+
+
+def write_json(path: Path | None, value: object) -> None:
+    if path:
+        path.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

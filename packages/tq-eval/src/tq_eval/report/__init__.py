@@ -1,0 +1,1 @@
+"""`tq report`: result files as one page."""

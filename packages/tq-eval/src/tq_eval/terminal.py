@@ -1,0 +1,52 @@
+"""Tables on standard output; progress and notes on standard error."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import rich.table
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
+
+MISSING = "-"
+
+_stderr = Console(stderr=True, highlight=False)
+
+
+class Table(NamedTuple):
+    """Plain text, for the terminal or a page. A second line in a cell is its interval."""
+
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+
+
+def figure(value: object, style: str) -> str:
+    return MISSING if value is None else format(value, style)
+
+
+def note(message: str) -> None:
+    _stderr.print(Text(message), soft_wrap=True)
+
+
+def progress_bars() -> Progress:
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=_stderr, transient=not _stderr.is_terminal)
+
+
+def show(tables: Iterable[Table]) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    for table in tables:
+        drawn = rich.table.Table(title=table.title, title_justify="left")
+        for heading in table.headings:
+            drawn.add_column(heading, justify="right" if drawn.columns else "left", overflow="fold")
+        for row in table.rows:
+            drawn.add_row(*map(_cell, row))
+        console.print(drawn)
+        console.print(table.caption, style="dim", end="\n\n")
+
+
+def _cell(text: str) -> Text:
+    first, separator, rest = text.partition("\n")
+    return Text.assemble(first, (separator + rest, "dim"))
