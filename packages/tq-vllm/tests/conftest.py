@@ -1,6 +1,7 @@
 """The real engine runs in this process: on the CPU, or with TQ_TEST_GPU=1 on the GPU."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -24,11 +25,14 @@ def user_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def save_model(tmp_path_factory):
-    """Tiny random checkpoints, with weights large enough for attention to matter."""
+    """Tiny random checkpoints, with weights large enough for attention to matter.
+
+    `adjust` may change the model before it is saved. A setting of `...` removes a default.
+    """
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    def save(kind="llama", **settings):
+    def save(kind="llama", adjust=None, **settings):
         defaults = {
             "vocab_size": 256,
             "hidden_size": 64,
@@ -43,8 +47,12 @@ def save_model(tmp_path_factory):
         }
         torch.manual_seed(0)
         folder = tmp_path_factory.mktemp(kind)
-        config = AutoConfig.for_model(kind, **defaults | settings)
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        settings = {name: x for name, x in (defaults | settings).items() if x is not ...}
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
+        if adjust:
+            with torch.no_grad():
+                adjust(model)
+        model.save_pretrained(folder)
         return str(folder)
 
     return save
@@ -53,6 +61,25 @@ def save_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(save_model):
     return save_model()
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(tiny)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    """vLLM spends 10 seconds on a process for each new architecture, and 8 on collecting garbage."""
+    from vllm.model_executor.models import registry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+        if "TQ_VLLM_CPU" in os.environ:
+            patch.setattr(gc, "collect", lambda generation=1, collect=gc.collect: collect(1))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -70,6 +97,7 @@ def engine():
             "kv_cache_memory_bytes": 8 << 20,
             "gpu_memory_utilization": 0.2,
             "max_num_seqs": 16,
+            "max_logprobs": -1,
             "disable_log_stats": False,
             "additional_config": {"turboquant": turboquant or {}},
         }

@@ -1,7 +1,6 @@
-import random
-
 import pytest
 import torch
+from driving import QUANTIZATION, STEPS, assert_no_leak, distance, generate, ruin_pages, scheduler, tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
 
@@ -9,59 +8,15 @@ from tq_cache import PRESETS
 from tq_cache.hf import TurboQuantCache
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VOCABULARY = 256
-STEPS = 6
-
-# Log-probabilities differ from exact ones by about 0.05 (rms) through quantization. They differ by
-# 0.5 or more if part of the history is wrong; see the test that ruins the pages.
-QUANTIZATION = 0.12
 
 
-def tokens(count, seed):
-    return random.Random(seed).choices(range(1, VOCABULARY), k=count)
-
-
-def generate(llm, prompts, steps=STEPS, logprobs=VOCABULARY):
-    sampling = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, logprobs=logprobs)
-    return llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
-
-
-def distributions(request):
-    steps = request.outputs[0].logprobs
-    return torch.tensor([[step[token].logprob for token in range(VOCABULARY)] for step in steps])
-
-
-def distance(request, reference, cache=None):
-    """From what transformers predicts for the same tokens: exactly, or through `cache`."""
-    parts = [request.prompt_token_ids, *([token] for token in request.outputs[0].token_ids[:-1])]
-    logits = []
-    with torch.no_grad():
-        for part in parts:
-            output = reference(torch.tensor([part]), cache=cache)
-            logits.append(output.logits[0, -1])
-            cache = output.cache
-    return (torch.stack(logits).log_softmax(-1) - distributions(request)).square().mean().sqrt()
-
-
-def scheduler(llm):
-    return llm.llm_engine.engine_core.engine_core.scheduler
-
-
-def assert_no_leak(llm):
-    pool = scheduler(llm).kv_cache_manager.block_pool
-    assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
-
-
-@pytest.fixture(scope="module")
-def reference(tiny):
-    return AutoModelForCausalLM.from_pretrained(tiny)
 
 
 class TestOneEngine:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, engine, tiny):
-        with engine(tiny, max_num_batched_tokens=256, max_logprobs=VOCABULARY) as llm:
+        with engine(tiny, max_num_batched_tokens=256) as llm:
             yield llm
             assert_no_leak(llm)
 
@@ -92,17 +47,13 @@ class TestOneEngine:
         assert max(distance(request, reference) for request in requests) < QUANTIZATION
 
     def test_ruined_pages_are_noticed(self, llm, reference):
-        def ruin(worker):
-            layers = worker.vllm_config.compilation_config.static_forward_context
-            layers["model.layers.0.self_attn.attn"].kv_cache[:, :, :32].zero_()
-
         generate(llm, [tokens(400, 7)])
-        llm.llm_engine.engine_core.engine_core.collective_rpc(ruin)
+        ruin_pages(llm)
         assert distance(generate(llm, [tokens(400, 7)])[0], reference) > 2 * QUANTIZATION
 
 
 def test_preempted_requests_resume_correctly(engine, tiny, reference):
-    limits = {"num_gpu_blocks_override": 22, "max_model_len": 256, "max_logprobs": VOCABULARY}
+    limits = {"kv_cache_memory_bytes": 380_000, "max_model_len": 256}
     with engine(tiny, **limits) as llm:
         requests = generate(llm, [tokens(8, seed) for seed in range(4)], steps=70)
         assert next(m for m in llm.get_metrics() if m.name == "vllm:num_preemptions").value > 0
@@ -121,7 +72,7 @@ def test_preempted_requests_resume_correctly(engine, tiny, reference):
 def test_other_shapes_dtypes_and_options(engine, save_model, kind, settings, arguments):
     folder = save_model(kind, **settings)
     reference = AutoModelForCausalLM.from_pretrained(folder)
-    with engine(folder, max_num_batched_tokens=128, max_logprobs=VOCABULARY, **arguments) as llm:
+    with engine(folder, max_num_batched_tokens=128, **arguments) as llm:
         for prompts in [tokens(300, 0), tokens(5, 1)], [tokens(300, 0)]:
             assert max(distance(r, reference) for r in generate(llm, prompts)) < QUANTIZATION
         assert_no_leak(llm)
@@ -138,7 +89,7 @@ def test_other_shapes_dtypes_and_options(engine, save_model, kind, settings, arg
 def test_each_preset_computes_what_it_does_in_transformers(
     engine, tiny, reference, preset, options
 ):
-    with engine(tiny, options, kv_cache_dtype=preset, max_logprobs=VOCABULARY) as llm:
+    with engine(tiny, options, kv_cache_dtype=preset) as llm:
         (request,) = generate(llm, [tokens(400, 0)], steps=3)
     through_ours = distance(request, reference, TurboQuantCache(reference, preset, **options))
     assert through_ours < 0.4 * distance(request, reference)
@@ -161,7 +112,7 @@ def test_greedy_output_equals_transformers_while_the_window_covers_all(engine):
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     story = "The keeper climbed the stairs at dusk, trimmed the wick and noted the wind. " * 6
     prompts = [tokenizer.encode(text) for text in (story + "One night", "def quicksort(items):")]
-    limits = {"max_model_len": 256, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 64 << 20}
+    limits = {"max_model_len": 1024, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 64 << 20}
     with engine(SMOLLM, {"window": 256}, skip_tokenizer_init=False, **limits) as llm:
         requests = generate(llm, prompts, steps=16, logprobs=None)
     for prompt, request in zip(prompts, requests, strict=True):

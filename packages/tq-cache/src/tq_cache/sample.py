@@ -27,10 +27,16 @@ class Sample(NamedTuple):
     positions: torch.Tensor
 
 
-def calibration_sample(encode: Encoder | None, vocab_size: int, max_positions: int) -> Sample:
-    """The bundled text through `encode`; without an encoder, seeded random tokens."""
+def calibration_sample(
+    encode: Encoder | None, vocab_size: int, max_positions: int, max_step_tokens: int | None = None
+) -> Sample:
+    """The bundled text through `encode`; without an encoder, seeded random tokens.
+
+    A pass takes a passage's two copies, and so no more than `max_step_tokens`.
+    """
     random = np.random.RandomState(0)
-    length = max(_QUOTE_TOKENS, min(PASSAGE_TOKENS, max_positions))
+    length = min(PASSAGE_TOKENS, max_positions, (max_step_tokens or 2 * PASSAGE_TOKENS) // 2)
+    length = max(_QUOTE_TOKENS, length)
     shape = TOKENS // length, length * 3 // 4
     if encode:
         text = encode(files("tq_cache").joinpath("calibration.txt").read_text(encoding="utf-8"))

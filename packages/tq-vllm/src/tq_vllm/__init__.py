@@ -1,10 +1,21 @@
 """vLLM's entry points into the plugin. vLLM calls them in every process, so they stay light."""
 
+import logging
 import os
+from importlib.metadata import version
+
+VLLM_VERSION = "0.36.0"
 
 
 def register() -> None:
-    """Add the presets to `--kv-cache-dtype`."""
+    """Add the presets to `--kv-cache-dtype`. Beside an untested vLLM, do nothing but say so."""
+    if (installed := version("vllm").partition("+")[0]) != VLLM_VERSION:
+        logging.getLogger("vllm.turboquant").warning(
+            "TurboQuant is tested with vLLM %s, and this is %s, so --kv-cache-dtype will not "
+            "accept tq4 or the other presets. Install vllm==%s to use them.",
+            *(VLLM_VERSION, installed, VLLM_VERSION),
+        )
+        return
     from tq_vllm import host
 
     host.install()

@@ -1,85 +1,19 @@
-"""The attention backend for MHA and GQA."""
+"""What vLLM's backend selection sees. The worker routes the layers' real work elsewhere."""
 
-import functools
-from dataclasses import replace
 from typing import Any, ClassVar
 
-import torch
-from vllm.forward_context import get_forward_context
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MultipleOf
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
+from vllm.v1.attention.backend import AttentionBackend, AttentionImplBase
+from vllm.v1.kv_cache_interface import KVCacheLayout
 
-import tq_kernels
 from tq_cache import PRESETS
-from tq_cache.codecs import LayerCodecs
-from tq_kernels import PAGE_TOKENS, Scoring
 from tq_kernels.layout import MAX_WIDTH, WIDTH_MULTIPLE
 from tq_kernels.paged import DTYPES
 from tq_vllm.config import unsupported
-from tq_vllm.metadata import Builder, Metadata, RecentBuilder
-
-RECENT_SUFFIX, SINKS_SUFFIX = ".recent", ".sinks"
+from tq_vllm.metadata import Builder, PagesBuilder, RecentBuilder
 
 
-class TurboQuantBackend(AttentionBackend):
-    supported_dtypes: ClassVar = list(DTYPES)
-    supported_kv_cache_dtypes: ClassVar = list(PRESETS)
-
-    @staticmethod
-    def get_name() -> str:
-        return "CUSTOM"
-
-    @staticmethod
-    def get_impl_cls() -> type:
-        return TurboQuantImpl
-
-    @staticmethod
-    def get_builder_cls() -> type:
-        return Builder
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [PAGE_TOKENS]
-
-    @classmethod
-    def get_supported_head_sizes(cls) -> list[int]:
-        return list(range(WIDTH_MULTIPLE, MAX_WIDTH + 1, WIDTH_MULTIPLE))
-
-    @classmethod
-    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        return cls.supports_head_size(head_size_v)
-
-    @classmethod
-    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        # Only here do groups with different page sizes share blocks without being padded alike.
-        return (KVCacheLayout.BLHNC,)
-
-
-@functools.cache
-def pages_backend(token_bytes: int) -> type[TurboQuantBackend]:
-    """`customize_spec` is not told its layer, so each page size has a class of its own."""
-
-    def customize_spec(spec: AttentionSpec) -> AttentionSpec:
-        return replace(spec, state_content_bytes=token_bytes)
-
-    members = {"customize_spec": staticmethod(customize_spec), "__module__": __name__}
-    return type(f"TurboQuantBackend{token_bytes}", (TurboQuantBackend,), members)
-
-
-class SinksBackend(TurboQuantBackend):
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [MultipleOf(1)]
-
-
-class RecentBackend(SinksBackend):
-    @staticmethod
-    def get_builder_cls() -> type:
-        return RecentBuilder
-
-
-class PlainAttentionImpl(AttentionImpl):
-    """Causal attention and nothing more. Refuses the variants that backend selection never sees."""
+class Arguments(AttentionImplBase):
+    """Keeps a layer's arguments, and refuses the variants that backend selection never sees."""
 
     def __init__(
         self,
@@ -93,55 +27,105 @@ class PlainAttentionImpl(AttentionImpl):
         logits_soft_cap: float | None,
         attn_type: str,
         kv_sharing_target_layer_name: str | None,
+        sinks: Any = None,
         **extras: Any,
     ) -> None:
-        for given, feature in (
-            (alibi_slopes, "ALiBi"),
-            (logits_soft_cap or None, "soft-capped attention"),
-            (kv_sharing_target_layer_name, "layers that share a KV cache"),
-            *((value, f"attention with {name}") for name, value in extras.items()),
-        ):
-            if given is not None:
-                raise unsupported(feature)
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.num_kv_heads, self.kv_cache_dtype = num_kv_heads, kv_cache_dtype
+        self.logits_soft_cap, self.sinks = logits_soft_cap, sinks
+        self.alibi_slopes = alibi_slopes
+        for name, value in extras.items():
+            if value is not None and name not in _MLA_SHAPE:
+                raise unsupported(f"attention with {name}")
+
+    def forward(self, *_: Any, **__: Any) -> None:
+        raise RuntimeError("this layer was built outside TurboQuant's worker, and has no codecs")
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return False
+
+    def fused_rope_kvcache_supported(self) -> bool:
+        return False
+
+    def do_kv_cache_update(self, *_: Any) -> None:
+        """MLA layers ask for it separately, but the store is part of attention."""
 
 
-class TurboQuantImpl(PlainAttentionImpl):
-    """The worker sets `codecs` and `num_sinks` after loading."""
+_MLA_SHAPE = {
+    "kv_b_proj",
+    "kv_lora_rank",
+    "q_lora_rank",
+    "qk_head_dim",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "v_head_dim",
+}
 
-    codecs: LayerCodecs
-    num_sinks: int
 
-    def forward(
-        self,
-        layer: Any,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        kv_cache: torch.Tensor,
-        attn_metadata: Metadata | None,
-        output: torch.Tensor,
-        **_: Any,
-    ) -> torch.Tensor:
-        if attn_metadata is None:
-            # vLLM is measuring peak memory, which must include the kernels' scratch.
-            scratch = tq_kernels.scratch_bytes(len(query) * self.num_heads, *self.codecs[:2])
-            query.new_empty(scratch, dtype=torch.uint8)
-            return output.zero_()
-        context = get_forward_context()
-        names = layer.layer_name + RECENT_SUFFIX, layer.layer_name + SINKS_SUFFIX
-        recent, sinks = (context.no_compile_layers[name].kv_cache for name in names)
-        cache = self.codecs.over(kv_cache.flatten(2), recent, sinks, self.num_sinks)
-        parts = attn_metadata.parts(*(context.attn_metadata[name] for name in names))
-        # A request may hit a prefix that another computes in this step, so all stores come first.
-        (rows, batch), *later = parts
-        for span, other in later:
-            tq_kernels.store(key[span], value[span], cache, other)
-        scoring = Scoring(self.scale)
-        tq_kernels.step(query[rows], key[rows], value[rows], cache, batch, scoring, output[rows])
-        for span, other in later:
-            tq_kernels.attend(
-                query[span], key[span], value[span], cache, other, scoring, output[span]
-            )
-        return output
+class BaseBackend(AttentionBackend):
+    supported_dtypes: ClassVar = list(DTYPES)
+    builder: ClassVar[type] = Builder
+    implementation: ClassVar[type] = Arguments
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @classmethod
+    def get_impl_cls(cls) -> type:
+        return cls.implementation
+
+    @classmethod
+    def get_builder_cls(cls) -> type:
+        return cls.builder
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return cls.supports_head_size(head_size_v)
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False
+
+
+class SinksBackend(BaseBackend):
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        # Only here do groups with different page sizes share blocks without being padded alike.
+        return (KVCacheLayout.BLHNC,)
+
+
+class RecentBackend(SinksBackend):
+    builder = RecentBuilder
+
+
+class TurboQuantBackend(SinksBackend):
+    supported_kv_cache_dtypes: ClassVar = list(PRESETS)
+    builder = PagesBuilder
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        # An MLA key is two segments.
+        return head_size % WIDTH_MULTIPLE == 0 and head_size <= MAX_WIDTH * (1 + cls.is_mla())
+
+
+class TurboQuantMlaBackend(TurboQuantBackend):
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+
+def select_backend(selector: Any) -> str:
+    """Refuse a layer that the backend does not declare support for."""
+    backend = TurboQuantMlaBackend if selector.use_mla else TurboQuantBackend
+    if reasons := backend.validate_configuration(device_capability=None, **selector._asdict()):
+        raise unsupported(f"this model's attention ({', '.join(reasons)})")
+    return ".".join(backend.full_cls_name())

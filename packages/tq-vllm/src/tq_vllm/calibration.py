@@ -1,76 +1,176 @@
 """Calibrate with the model that the worker has just loaded, before any page exists."""
 
-from dataclasses import dataclass
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+from vllm.sequence import IntermediateTensors
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tq_cache import Profile
 from tq_cache.calibration import cached_profile
 from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.identity import Identity
 from tq_cache.sample import calibration_sample
-from tq_kernels import Scoring
+from tq_vllm.layers import Layer
+from tq_vllm.memory import recurrent_layers
+from tq_vllm.ranks import Ranks
+
+
+def model_identity(config: VllmConfig, model: torch.nn.Module, ranks: Ranks) -> Identity:
+    parallel = config.parallel_config
+    settings = {
+        **config.model_config.hf_text_config.to_dict(),
+        "max_model_len": config.model_config.max_model_len,
+        "tensor_parallel_size": parallel.tensor_parallel_size,
+        "pipeline_parallel_size": parallel.pipeline_parallel_size,
+    }
+    own = Identity.of(model.parameters(), settings)
+    digests = ranks.gather(own.weights)
+    if len(digests) == 1:
+        return own
+    return ranks.share(replace(own, weights=hashlib.sha256("".join(digests).encode()).hexdigest()))
 
 
 def find_profile(
-    config: VllmConfig, model: torch.nn.Module, layers: dict[int, Any], path: str | None
+    runner: Any, layers: dict[int, Layer], identity: Identity, ranks: Ranks, path: str | None
 ) -> tuple[Profile, str]:
-    """The profile of the attention `layers`, by number, and where it came from."""
-    model_config = config.model_config
-    settings = {
-        **model_config.hf_text_config.to_dict(),
-        "max_model_len": model_config.max_model_len,
-    }
-    identity = Identity.of(model.parameters(), settings)
+    """The whole model's profile, and where it came from."""
     if path is not None:
         return Profile.load(path, identity), f"read from {path}"
-    owners = {child: parent for parent in model.modules() for child in parent.children()}
-    device = next(model.parameters()).device
-
-    def run(ids: torch.Tensor, positions: torch.Tensor, recorder: Recorder) -> None:
-        usual = {number: layer.impl for number, layer in layers.items()}
-        try:
-            for number, layer in layers.items():
-                layer.impl = _Recording(
-                    recorder, number, owners.get(layer, layer), layer.impl.scale
-                )
-            with set_forward_context(
-                None, config, ids.numel(), slot_mapping={}, skip_compiled=True
-            ):
-                model(
-                    input_ids=ids.flatten().to(device, torch.int32),
-                    positions=positions.flatten().to(device),
-                    intermediate_tensors=None,
-                    inputs_embeds=None,
-                )
-        finally:
-            for number, layer in layers.items():
-                layer.impl = usual[number]
-
+    config, model_config = runner.vllm_config, runner.model_config
     tokenizer = cached_tokenizer_from_config(model_config)
+    # These keep buffers for one step's tokens, so a pass may be no longer.
+    buffered = (
+        config.lora_config
+        or model_config.is_moe
+        or model_config.is_hybrid
+        or model_config.is_multimodal_model
+    )
     sample = calibration_sample(
         None if tokenizer is None else tokenizer.encode,
         model_config.get_vocab_size(),
         model_config.max_model_len,
+        config.scheduler_config.max_num_batched_tokens if buffered else None,
     )
-    return cached_profile(identity, sample, run, device)
+    run = functools.partial(_run, runner, layers)
+    return cached_profile(identity, sample, run, runner.device, ranks)
 
 
-@dataclass
-class _Recording:
-    """Takes the place of a layer's attention implementation, whatever its backend."""
+def _run(
+    runner: Any,
+    layers: dict[int, Layer],
+    ids: torch.Tensor,
+    positions: torch.Tensor,
+    recorder: Recorder,
+) -> None:
+    config, model, pipeline = runner.vllm_config, runner.get_model(), get_pp_group()
+    lengths = np.full(len(ids), ids.shape[1], np.int32)
+    owners = {child: parent for parent in model.modules() for child in parent.children()}
+    with contextlib.ExitStack() as stack:
+        for layer in layers.values():
+            stack.enter_context(_recording(layer, owners.get(layer.module), recorder))
+        metadata = stack.enter_context(_recurrent_state(config, *ids.shape, runner.device))
+        stack.enter_context(runner.maybe_dummy_run_with_lora(config.lora_config, lengths, None))
+        stack.enter_context(
+            set_forward_context(
+                metadata and metadata | dict.fromkeys(layer.name for layer in layers.values()),
+                config,
+                ids.numel(),
+                slot_mapping={},
+                skip_compiled=True,
+            )
+        )
+        output = model(**_inputs(runner, ids.flatten(), positions.flatten()))
+    if not pipeline.is_last_rank:
+        pipeline.send_tensor_dict(output.tensors)
 
-    recorder: Recorder
-    number: int
-    owner: torch.nn.Module
-    scale: float
 
-    def forward(self, layer: Any, *tensors: Any, output: torch.Tensor, **_: Any) -> None:
+def _inputs(runner: Any, ids: torch.Tensor, positions: torch.Tensor) -> dict[str, Any]:
+    """As vLLM's model runner would pass them."""
+    model, pipeline = runner.get_model(), get_pp_group()
+    ids, positions = ids.to(runner.device, torch.int32), positions.to(runner.device)
+    if runner.model_config.uses_mrope:
+        positions = positions.repeat(runner.model_config.mrope_num_dims, 1)
+    received = embeddings = None
+    if not pipeline.is_first_rank:
+        received = IntermediateTensors(pipeline.recv_tensor_dict())
+    elif runner.uses_inputs_embeds:
+        embeddings = model.embed_input_ids(ids)
+    raw = (received is None and embeddings is None) or requires_raw_input_tokens(model)
+    return {
+        "input_ids": ids if raw else None,
+        "positions": positions,
+        "intermediate_tensors": received,
+        "inputs_embeds": embeddings,
+    }
+
+
+@contextlib.contextmanager
+def _recording(layer: Layer, owner: Any, recorder: Recorder) -> Iterator[None]:
+    """The recorder takes the place of the layer's backend, whichever that is."""
+    projection = output_projection(owner)
+    projection = getattr(projection, "base_layer", projection)
+    if isinstance(projection, LinearBase):
+        # Its `forward` would add up every rank's heads.
+        projection = functools.partial(projection.quant_method.apply, projection)
+    expansion = layer.module.W_UV if layer.latent else None
+    source = layer.source.number if layer.source else None
+    site = Site(layer.number, layer.scoring, projection, expansion, source)
+
+    def record(*tensors: torch.Tensor) -> None:
         query, key, value = (x.unflatten(0, (2, -1)).transpose(1, 2) for x in tensors[:3])
-        site = Site(self.number, Scoring(self.scale), lambda x: output_projection(self.owner)(x)[0])
-        result = self.recorder.attend(site, query, key, value)
-        output.copy_(result.transpose(1, 2).flatten(0, 1))
+        tensors[3].copy_(recorder.attend(site, query, key, value).transpose(1, 2).flatten(0, 1))
+
+    undo = layer.route(functools.partial(layer.absorbed, record))
+    quantizer, layer.module.query_quant = getattr(layer.module, "query_quant", None), None
+    try:
+        yield
+    finally:
+        layer.module.query_quant = quantizer
+        undo()
+
+
+@contextlib.contextmanager
+def _recurrent_state(
+    config: VllmConfig, sequences: int, tokens: int, device: torch.device
+) -> Iterator[dict[str, Any] | None]:
+    """Lends the recurrent layers fresh state, and gives the metadata without which they idle."""
+    lengths = torch.full((sequences,), tokens, dtype=torch.int32)
+    starts = torch.arange(sequences + 1, dtype=torch.int32) * tokens
+    # Block 0 means none.
+    blocks = torch.arange(1, sequences + 1, dtype=torch.int32, device=device)
+    common = CommonAttentionMetadata(
+        query_start_loc=starts.to(device),
+        query_start_loc_cpu=starts,
+        seq_lens=lengths.to(device),
+        seq_lens_cpu_upper_bound=lengths,
+        num_reqs=sequences,
+        num_actual_tokens=sequences * tokens,
+        max_query_len=tokens,
+        max_seq_len=tokens,
+        block_table_tensor=blocks[:, None].repeat(1, tokens + config.num_speculative_tokens + 1),
+        slot_mapping=torch.full((sequences * tokens,), -1, device=device),
+        is_prefilling=torch.ones(sequences, dtype=torch.bool),
+    )
+    metadata = {}
+    with contextlib.ExitStack() as stack:
+        for name, layer in recurrent_layers(config).items():
+            spec = layer.get_kv_cache_spec(config)
+            stack.callback(setattr, layer, "kv_cache", getattr(layer, "kv_cache", ()))
+            shape = sequences + 1, 1, 1, spec.page_size_bytes
+            layer.bind_kv_cache(torch.zeros(shape, dtype=torch.uint8, device=device))
+            builder = layer.get_attn_backend().get_builder_cls()(spec, [name], config, device)
+            metadata[name] = builder.build(0, common)
+        yield metadata or None

@@ -11,6 +11,8 @@ from vllm.v1.core.kv_cache_utils import KVCacheBlock, resolve_block_hashes
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.kv_cache_interface import ManagerConfig
 
+from tq_cache.pool import recent_blocks
+
 Hit = tuple[tuple[list[KVCacheBlock], ...], int]
 
 
@@ -18,8 +20,7 @@ class RecentManager(SingleTypeKVCacheManager):
     """Backs only what the next step will read exactly. Other columns hold the null block.
 
     vLLM's sliding-window manager would back a whole prefill chunk, and keep copies for the prefix
-    cache. This one keeps none. A prefix hit instead stops a window short of the prompt's end, so
-    that the window is whole again by the time a token is sampled.
+    cache. This one keeps none, so after a prefix hit the window fills again from nothing.
     """
 
     uses_slot_mapping = False
@@ -27,35 +28,29 @@ class RecentManager(SingleTypeKVCacheManager):
 
     @dataclass(frozen=True, slots=True)
     class Params(SingleTypeKVCacheManager.Params):
-        window: int
+        reach: int
+        lookahead: int
         steps_in_flight: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._reach = self.manager_config.params.window - 1
+        self._reach = self.manager_config.params.reach
         self._backed: defaultdict[str, deque[int]] = defaultdict(deque)
 
     @classmethod
     def max_admission_blocks(
         cls, config: ManagerConfig, block_size: int, max_in_flight_tokens: int, max_model_len: int
     ) -> int:
-        reach, steps = config.params.window - 1, config.params.steps_in_flight
-        tails = (steps + 1) * (cdiv(reach, block_size) + 1)
-        unbroken = cdiv(reach + max_in_flight_tokens, block_size) + 1
-        return min(tails, unbroken, cdiv(max_model_len, block_size))
+        reach, steps = config.params.reach + config.params.lookahead, config.params.steps_in_flight
+        return recent_blocks(reach, block_size, steps, max_in_flight_tokens, max_model_len)
 
     @classmethod
-    def find_longest_cache_hit(
-        cls,
-        max_length: int,
-        kv_cache_group_ids: list[int],
-        manager_config: ManagerConfig,
-        alignment_tokens: int,
-        num_request_tokens: int,
-        **_: Any,
-    ) -> Hit:
-        length = min(max_length, max(0, num_request_tokens - manager_config.params.window))
-        return tuple([] for _ in kv_cache_group_ids), round_down(length, alignment_tokens)
+    def prefix_cacheable(cls, config: ManagerConfig) -> bool:
+        return False
+
+    @classmethod
+    def find_longest_cache_hit(cls, kv_cache_group_ids: list[int], **_: Any) -> Hit:
+        return tuple([] for _ in kv_cache_group_ids), 0
 
     def _new_columns(self, known: int, num_tokens: int, num_tokens_main_model: int) -> range:
         first = max(known, (num_tokens_main_model - self._reach) // self.block_size)
@@ -72,19 +67,21 @@ class RecentManager(SingleTypeKVCacheManager):
         apply_admission_cap: bool = False,
         **_: Any,
     ) -> int:
-        known = max(
-            len(self.req_to_blocks.get(request_id, ())), total_computed_tokens // self.block_size
-        )
+        known = len(self.req_to_blocks.get(request_id, ()))
+        known = max(known, cdiv(total_computed_tokens, self.block_size))
         if apply_admission_cap:
             remaining = cdiv(num_tokens, self.block_size) - known
             return max(0, min(remaining, self.max_admission_blocks_per_request))
         return len(self._new_columns(known, num_tokens, num_tokens_main_model))
 
     def add_local_computed_blocks(
-        self, request_id: str, new_computed_blocks: Any, num_local_computed_tokens: int, *_: Any
+        self, request_id: str, new_computed_blocks: Any, local_tokens: int, external_tokens: int
     ) -> None:
-        columns = num_local_computed_tokens // self.block_size
+        columns = cdiv(local_tokens + external_tokens, self.block_size)
         self.req_to_blocks[request_id].extend([self.block_pool.null_block] * columns)
+
+    def allocate_external_computed_blocks(self, *_: Any, **__: Any) -> None:
+        pass
 
     def allocate_new_blocks(
         self, request_id: str, num_tokens: int, num_tokens_main_model: int
@@ -107,16 +104,17 @@ class RecentManager(SingleTypeKVCacheManager):
             self.block_pool.free_blocks([blocks[column]])
             blocks[column] = self.block_pool.null_block
 
-    def cache_blocks(self, *_: Any, **__: Any) -> None:
-        pass
-
     def pop_blocks_for_free(self, request_id: str) -> list[KVCacheBlock]:
         self._backed.pop(request_id, None)
         return [block for block in super().pop_blocks_for_free(request_id) if not block.is_null]
 
 
 class SinkManager(SingleTypeKVCacheManager):
-    """Backs a request's first `blocks` blocks, which requests share through the prefix cache."""
+    """Backs a request's first `blocks` blocks, which requests share through the prefix cache.
+
+    A hit stops `margin` tokens short of the prompt's end, so that the exact window is whole again
+    by the time a token is sampled.
+    """
 
     uses_slot_mapping = False
     zeroes_new_blocks = False
@@ -125,6 +123,7 @@ class SinkManager(SingleTypeKVCacheManager):
     @dataclass(frozen=True, slots=True)
     class Params(SingleTypeKVCacheManager.Params):
         blocks: int
+        margin: int
 
     @classmethod
     def max_admission_blocks(cls, config: ManagerConfig, *_: Any, **__: Any) -> int:
@@ -142,9 +141,11 @@ class SinkManager(SingleTypeKVCacheManager):
         block_size: int,
         manager_config: ManagerConfig,
         alignment_tokens: int,
+        num_request_tokens: int,
         **_: Any,
     ) -> Hit:
-        length = round_down(max_length, alignment_tokens)
+        length = min(max_length, max(0, num_request_tokens - manager_config.params.margin))
+        length = round_down(length, alignment_tokens)
         hashes = resolve_block_hashes(block_hashes, block_pool.hash_block_size, block_size)
         found = [
             block_pool.get_cached_block(hashes[column], kv_cache_group_ids)

@@ -1,8 +1,9 @@
 """From vLLM's description of a step to the kernels' batches."""
 
 import itertools
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
@@ -10,11 +11,24 @@ from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
+    max_decode_query_len,
 )
 
-from tq_cache import PRESETS
-from tq_kernels import Batch
+from tq_cache.prefill import Chunks
+from tq_kernels import PAGE_TOKENS, Batch
 from tq_vllm.config import read_options
+
+ENGINE_TOKENS = 128
+"""Fewer queries would not repay decoding their history for a prefill engine."""
+
+
+class Part(NamedTuple):
+    """Consecutive requests of a step: decodes, short prefills, or long ones with `chunks`."""
+
+    rows: slice
+    batch: Batch
+    decodes: bool
+    chunks: Chunks | None
 
 
 @dataclass(eq=False)
@@ -22,36 +36,72 @@ class Metadata:
     """One KV cache group's view of a step."""
 
     common: CommonAttentionMetadata
+    table: torch.Tensor
+    decode_tokens: int = 1
     exact_starts: torch.Tensor | None = None
-    _parts: dict[Any, list[tuple[slice, Batch]]] = field(default_factory=dict)
+    _parts: dict[Any, list[Part]] = field(default_factory=dict)
 
-    def parts(self, recent: "Metadata", sinks: "Metadata") -> list[tuple[slice, Batch]]:
-        """Token rows and their batch: leading decodes, then the rest, which take larger tiles."""
+    num_decode_tokens = 0
+    """Read by vLLM's MLA layer."""
+
+    def parts(self, recent: "Metadata", sinks: "Metadata") -> list[Part]:
         if (recent, sinks) not in self._parts:
-            assert recent.exact_starts is not None
-            common = self.common
-            starts = common.query_start_loc_cpu[: common.num_reqs + 1].tolist()
-            counts = [end - start for start, end in itertools.pairwise(starts)]
-            decodes = next((i for i, count in enumerate(counts) if count > 1), len(counts))
-            # A captured graph must cover the padding, where a later replay may have real tokens.
-            ends = [*starts[:-1], common.num_actual_tokens]
-            self._parts[recent, sinks] = [
-                (
-                    slice(starts[low], ends[high]),
-                    Batch(
-                        common.query_start_loc[low : high + 1],
-                        common.seq_lens[low:high],
-                        recent.exact_starts[low:high],
-                        common.block_table_tensor[low:high],
-                        recent.common.block_table_tensor[low:high],
-                        sinks.common.block_table_tensor[low:high],
-                        max(1, *counts[low:high]),
-                    ),
-                )
-                for low, high in ((0, decodes), (decodes, len(counts)))
-                if low < high
-            ]
+            self._parts[recent, sinks] = self._split(recent, sinks)
         return self._parts[recent, sinks]
+
+    def _split(self, recent: "Metadata", sinks: "Metadata") -> list[Part]:
+        common, exact_starts = self.common, recent.exact_starts
+        assert exact_starts is not None
+        starts = common.query_start_loc_cpu[: common.num_reqs + 1].tolist()
+        counts = [end - start for start, end in itertools.pairwise(starts)]
+        decodes = next((i for i, n in enumerate(counts) if n > self.decode_tokens), len(counts))
+        least = max(ENGINE_TOKENS, self.decode_tokens + 1)
+        short = next((i for i in range(len(counts), 0, -1) if counts[i - 1] < least), 0)
+
+        def part(low: int, high: int) -> Part:
+            batch = Batch(
+                common.query_start_loc[low : high + 1],
+                common.seq_lens[low:high],
+                exact_starts[low:high],
+                *(group.table[low:high] for group in (self, recent, sinks)),
+                max(1, *counts[low:high]),
+            )
+            if low < short:
+                # A captured graph must cover the padding, where a replay may have real tokens.
+                end = common.num_actual_tokens if high == len(counts) else starts[high]
+                return Part(slice(starts[low], end), batch, low < decodes, None)
+            # The bound is exact for a prefill, which has no speculative tokens in flight.
+            new, ends = tuple(counts[low:high]), common.seq_lens_cpu_upper_bound[low:high].tolist()
+            old = tuple(end - count for end, count in zip(ends, new, strict=True))
+            return Part(slice(starts[low], starts[high]), batch, False, Chunks(batch, old, new))
+
+        bounds = itertools.pairwise((0, decodes, short, len(counts)))
+        return [part(low, high) for low, high in bounds if low < high]
+
+
+class PageGrid(NamedTuple):
+    """A block holds `pages` pages for each head. Tables address them in `unit` bytes."""
+
+    pages: int
+    page_stride: int
+    block_stride: int
+    unit: int
+
+    @classmethod
+    def of(cls, pool: torch.Tensor) -> "PageGrid":
+        """From vLLM's view of a layer: uint8 `[blocks, ..., block_tokens, token_bytes]`."""
+        pages, block_stride = pool.shape[-2] // PAGE_TOKENS, pool.stride(0)
+        page_stride = math.prod(pool.shape[1:]) // pages
+        unit = math.gcd(page_stride, block_stride) if pages > 1 else block_stride
+        return cls(pages, page_stride, block_stride, unit)
+
+    def view(self, pool: torch.Tensor, heads: int) -> torch.Tensor:
+        """`[addresses, heads, page_bytes]`. Rows overlap, and a table names only real pages."""
+        last = (len(pool) - 1) * self.block_stride + (self.pages - 1) * self.page_stride
+        page_bytes = self.page_stride // heads
+        return pool.as_strided(
+            (last // self.unit + 1, heads, page_bytes), (self.unit, page_bytes, 1)
+        )
 
 
 class Builder(AttentionMetadataBuilder):
@@ -60,9 +110,8 @@ class Builder(AttentionMetadataBuilder):
         cls, vllm_config: VllmConfig, kv_cache_spec: Any
     ) -> AttentionCGSupport:
         """The baseline presets encode in PyTorch, which reads lengths on the host."""
-        preset = PRESETS.get(vllm_config.cache_config.cache_dtype)
-        if preset and preset.method == "shaped":
-            return AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+        if read_options(vllm_config).preset.method == "shaped":
+            return AttentionCGSupport.UNIFORM_BATCH
         return AttentionCGSupport.NEVER
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -71,28 +120,53 @@ class Builder(AttentionMetadataBuilder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
     ) -> Metadata:
-        return Metadata(common_attn_metadata)
+        return Metadata(common_attn_metadata, common_attn_metadata.block_table_tensor)
+
+
+class PagesBuilder(Builder):
+    """Turns a table of blocks into one of pages."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._decode_tokens = max_decode_query_len(self.vllm_config)
+        self._pages = torch.arange(
+            self.kv_cache_spec.block_size // PAGE_TOKENS, dtype=torch.int32, device=self.device
+        )
+        # CUDA graphs replay with the address they were captured with.
+        columns = math.ceil(
+            self.vllm_config.model_config.max_model_len / self.kv_cache_spec.block_size
+        )
+        requests = self.vllm_config.scheduler_config.max_num_seqs if len(self._pages) > 1 else 0
+        self._table = self._pages.new_zeros(requests, columns, len(self._pages))
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
+    ) -> Metadata:
+        table = common_attn_metadata.block_table_tensor
+        if len(self._pages) > 1:
+            layers = self.vllm_config.compilation_config.static_forward_context
+            grid = PageGrid.of(layers[self.layer_names[0]].kv_cache)
+            blocks = table[:, : self._table.shape[1], None]
+            table = torch.add(
+                self._pages * (grid.page_stride // grid.unit),
+                blocks,
+                alpha=grid.block_stride // grid.unit,
+                out=self._table[: blocks.shape[0], : blocks.shape[1]],
+            ).flatten(1)
+        return Metadata(common_attn_metadata, table, self._decode_tokens)
 
 
 class RecentBuilder(Builder):
     """Also finds where each request's exact window starts: after the last null block in it."""
 
-    def __init__(
-        self,
-        kv_cache_spec: Any,
-        layer_names: list[str],
-        vllm_config: VllmConfig,
-        device: torch.device,
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        window = min(
-            read_options(vllm_config).preset.window, vllm_config.model_config.max_model_len
-        )
-        self._reach, self._block_size = window - 1, kv_cache_spec.block_size
-        self._columns = torch.arange(self._reach // self._block_size + 2, device=device)
-        # CUDA graphs replay with the address they were captured with.
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config = self.vllm_config
+        window = min(read_options(config).preset.window, config.model_config.max_model_len)
+        self._reach, self._block_size = window - 1, self.kv_cache_spec.block_size
+        self._columns = torch.arange(self._reach // self._block_size + 2, device=self.device)
         self._exact_starts = torch.zeros(
-            vllm_config.scheduler_config.max_num_batched_tokens, dtype=torch.int32, device=device
+            config.scheduler_config.max_num_batched_tokens, dtype=torch.int32, device=self.device
         )
 
     def build(
@@ -100,13 +174,12 @@ class RecentBuilder(Builder):
     ) -> Metadata:
         common, size = common_attn_metadata, self._block_size
         table, requests = common.block_table_tensor[: common.num_reqs], common.num_reqs
-        start = (common.seq_lens[:requests] - common.query_start_loc[: requests + 1].diff())[
-            :, None
-        ]
+        counts = common.query_start_loc[: requests + 1].diff()
+        start = (common.seq_lens[:requests] - counts)[:, None]
         first = (start - self._reach).clamp_min(0)
         columns = first // size + self._columns
         null = table.gather(1, columns.clamp_max(table.shape[1] - 1)) == 0
         after = torch.where(null & (columns * size < start), (columns + 1) * size, first)
         exact_starts = self._exact_starts[:requests]
         exact_starts.copy_(after.minimum(start).amax(1))
-        return Metadata(common, exact_starts)
+        return Metadata(common, table, exact_starts=exact_starts)

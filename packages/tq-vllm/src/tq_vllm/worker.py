@@ -1,66 +1,152 @@
-"""The worker's one extra duty: ready the attention layers between loading and cache allocation."""
+"""The worker's extra duty: ready the attention layers between loading and cache allocation."""
 
+import contextlib
+import itertools
+import time
 from dataclasses import replace
 from typing import Any
 
-import torch
-from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.logger import init_logger
-from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.models.utils import extract_layer_index
+from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.utils.mem_utils import DeviceMemoryProfiler
 from vllm.v1.worker.gpu_worker import Worker
 
 import tq_kernels
-from tq_cache.codecs import fit_codecs
-from tq_vllm.backend import TurboQuantBackend, pages_backend
-from tq_vllm.calibration import find_profile
-from tq_vllm.config import read_options, unsupported
-from tq_vllm.exact import add_companions
+from tq_cache import Preset
+from tq_cache.codecs import LayerCodecs, fit_codecs
+from tq_vllm import host
+from tq_vllm.calibration import find_profile, model_identity
+from tq_vllm.compressor import Compressor
+from tq_vllm.config import Options, logger, read_options, unsupported
+from tq_vllm.engines import choose_prefills
+from tq_vllm.layers import Layer, find_layers
+from tq_vllm.memory import request_memory, set_block_size
+from tq_vllm.ranks import Ranks
+from tq_vllm.shadow import Shadow
 
-logger = init_logger("vllm.turboquant")
+_REPORT_SECONDS = 60
 
 
 class GpuWorker(Worker):
     def load_model(self, **kwargs: Any) -> None:
         tq_kernels.check_device(self.device)
-        super().load_model(**kwargs)
-        with set_current_vllm_config(self.vllm_config):
-            self.model_runner.model_memory_usage += _prepare(
-                self.vllm_config, self.get_model(), self.device
+        options = read_options(self.vllm_config)
+        with contextlib.ExitStack() as stack:
+            if options.skip_dtype != "auto":
+                skipped = options.preset.skip_layers
+                stack.enter_context(host.cache_dtype_for(skipped, options.skip_dtype))
+            super().load_model(**kwargs)
+        # This is outside the allocator that sleep empties, so the codecs outlast it.
+        with set_current_vllm_config(self.vllm_config), DeviceMemoryProfiler(self.device) as memory:
+            self._compress(options)
+        self.model_runner.model_memory_usage += max(0, memory.consumed_memory)
+
+    def _compress(self, options: Options) -> None:
+        config, ranks, shadow = self.vllm_config, Ranks(), options.mode == "capture_only"
+        layers = find_layers(config)
+        ours = {n: layer for n, layer in layers.items() if _is_compressed(layer, options)}
+        self._identity = model_identity(config, self.get_model(), ranks)
+        self._profile, origin = find_profile(
+            self.model_runner, layers, self._identity, ranks, options.profile
+        )
+        preset = _with_skipped_layers(options.preset, layers, ours, ranks)
+        codecs = self._fit(preset, ours)
+        set_block_size(config, list(codecs.values()), ranks)
+        names = {n: request_memory(config, ours[n], codecs[n], preset, shadow) for n in codecs}
+        prefills, engine = {}, "the usual backend"
+        if not shadow:
+            prefills, engine = choose_prefills(config, ours.values(), self.device)
+        self._shadows: dict[int, Shadow] = {}
+        self._reported = time.monotonic()
+        for (number, layer), following in zip(layers.items(), [*layers, None][1:], strict=True):
+            if number not in ours:
+                continue
+            own = (layer.source or layer).number
+            others = len(ours) < len(layers) or config.speculative_config is not None
+            clears = shadow or (others and following not in ours)
+            attend: host.Attend = (
+                compressor := Compressor(
+                    layer, codecs[own], names[own], preset.sinks, prefills.get(number), clears
+                )
+            )
+            if shadow:
+                attend = self._shadows[number] = Shadow(compressor, self.device)
+            layer.route(attend, observe=shadow)
+        sizes = [(c.layout.token_bytes, c.token_dim) for c in codecs.values()]
+        stored, elements = map(sum, zip(*itertools.chain(*ranks.gather(sizes)), strict=True))
+        logger.info_once(
+            "TurboQuant %s: %.2f bits per element in pages, %d sinks, a window of %d. "
+            "Prefill by %s. Profile %s",
+            *(preset.name, 8 * stored / elements, preset.sinks, preset.window, engine, origin),
+        )
+
+    def _fit(self, preset: Preset, layers: dict[int, Layer]) -> dict[int, LayerCodecs]:
+        """This rank's heads of the layers that have a cache."""
+        rank, shard = get_tensor_model_parallel_rank(), {}
+        for number, layer in layers.items():
+            if layer.source is None:
+                heads = layer.module.num_kv_heads
+                shard[number] = slice(rank * heads, (rank + 1) * heads)
+        codecs = fit_codecs(self._profile, preset, self.model_config.use_mla, shard)
+        return {number: own.to(self.device) for number, own in codecs.items()}
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        for shadow in self._shadows.values():
+            shadow.reset()
+        return times
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        if self._shadows and time.monotonic() > self._reported + _REPORT_SECONDS:
+            self.turboquant_report()
+        return super().execute_model(*args, **kwargs)
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().reload_weights(*args, **kwargs)
+        if model_identity(self.vllm_config, self.get_model(), Ranks()) != self._identity:
+            raise unsupported(
+                "weights other than those it was calibrated on",
+                "Restart the engine with the new weights",
             )
 
+    def turboquant_report(self) -> dict[int, dict[str, float]]:
+        """In `capture_only`, log and return each layer's attention error on this rank's heads."""
+        self._reported = time.monotonic()
+        report = {number: shadow.report() for number, shadow in self._shadows.items()}
+        if tokens := max((layer["tokens"] for layer in report.values()), default=0):
+            errors = ", ".join(f"{n}: {layer['error']:.2%}" for n, layer in report.items())
+            logger.info("TurboQuant's attention error by layer, over %d tokens: %s", tokens, errors)
+        return report
 
-def _prepare(config: VllmConfig, model: torch.nn.Module, device: torch.device) -> int:
-    """Returns the device memory that the codecs take."""
-    context = config.compilation_config.static_forward_context
-    found = [layer for layer in context.values() if isinstance(layer, Attention)]
-    layers = {extract_layer_index(layer.layer_name): layer for layer in found}
-    if not layers or len(layers) != len(found):
-        raise unsupported("models without exactly one ordinary attention in each layer")
-    preset, path = read_options(config)
-    skipped = {n for n, layer in layers.items() if layer.kv_cache_dtype != preset.name}
-    preset = replace(preset, skip_layers=(*preset.skip_layers, *skipped))
-    for layer in found:
-        # Subclasses and wrapped backends change the mask or the allocation behind our back.
-        ours = layer.attn_backend is TurboQuantBackend or layer.kv_cache_dtype != preset.name
-        if type(layer) is not Attention or not ours:
-            raise unsupported(f"{type(layer).__name__} with {layer.attn_backend.__name__}")
-        if layer.sliding_window is not None:
-            raise unsupported("sliding windows, even in skipped layers")
-    # vLLM would now enlarge our blocks to match a skipped layer's, which this layout does not need.
-    config.cache_config.kv_cache_dtype_skip_layers = []
+    def turboquant_save_profile(self, path: str) -> None:
+        if Ranks().leads:
+            self._profile.save(path)
 
-    profile, origin = find_profile(config, model, layers, path)
-    codecs = fit_codecs(profile, preset)
-    for number, own in codecs.items():
-        layer = layers[number]
-        layer.impl.codecs, layer.impl.num_sinks = own.to(device), preset.sinks
-        layer.attn_backend = pages_backend(own.layout.token_bytes)
-    add_companions(config, [layers[number] for number in codecs], preset)
-    bits = 8 * sum(c.layout.token_bytes for c in codecs.values())
-    elements = sum(c.keys.dim + c.values.dim for c in codecs.values())
-    logger.info(
-        "TurboQuant %s: %.2f bits per element in pages, %d sinks, a window of %d. Profile %s",
-        *(preset.name, bits / elements, preset.sinks, preset.window, origin),
+
+def _is_compressed(layer: Layer, options: Options) -> bool:
+    dtype, preset = layer.module.kv_cache_dtype, options.preset
+    if options.mode == "hybrid":
+        return dtype == preset.name
+    if dtype != "auto":
+        raise unsupported(
+            f"capture_only beside this checkpoint's {dtype} cache", 'Use the mode "hybrid"'
+        )
+    return layer.number not in preset.skip_layers
+
+
+def _with_skipped_layers(
+    preset: Preset, layers: dict[int, Layer], ours: dict[int, Layer], ranks: Ranks
+) -> Preset:
+    """Skips the caches that any rank leaves uncompressed, whichever flag or option asked."""
+    readers = {number: layer.source.number for number, layer in layers.items() if layer.source}
+    for reader, source in readers.items():
+        if (reader in ours) != (source in ours):
+            raise unsupported(
+                f"skipping only one of layers {source} and {reader}, which share a KV cache",
+                "Skip both or neither",
+            )
+    skipped, without_cache = (
+        set().union(*sets)
+        for sets in zip(*ranks.gather((layers.keys() - ours, set(readers))), strict=True)
     )
-    return sum(layer.nbytes for layer in codecs.values())
+    return replace(preset, skip_layers=tuple((skipped | {*preset.skip_layers}) - without_cache))

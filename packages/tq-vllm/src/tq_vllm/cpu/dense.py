@@ -4,15 +4,20 @@ import itertools
 from typing import Any, ClassVar
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
-from vllm.v1.attention.backend import AttentionBackend
+from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
-from tq_kernels.paged import DTYPES
-from tq_vllm.backend import PlainAttentionImpl
+from tq_cache.prefill import Ragged, plain_engine
+from tq_kernels import Scoring
+from tq_vllm.backend import Arguments, BaseBackend
 from tq_vllm.metadata import Builder, Metadata
 
 
-class DenseImpl(PlainAttentionImpl):
+class DenseImpl(Arguments):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.alibi_slopes is not None:
+            raise ValueError("TQ_VLLM_CPU=1 cannot run this attention: ALiBi not supported")
+
     def forward(
         self,
         layer: Any,
@@ -23,40 +28,117 @@ class DenseImpl(PlainAttentionImpl):
         attn_metadata: Metadata | None,
         output: torch.Tensor,
         **_: Any,
-    ) -> torch.Tensor:
+    ) -> None:
         if attn_metadata is None:
-            return output.zero_()
-        common, block_size = attn_metadata.common, kv_cache.shape[2]
+            output.zero_()
+            return
+        shared = layer.kv_sharing_target_layer_name is not None
+        tokens = None if shared else torch.cat([key, value], -1)
+        for rows, seen in self._histories(tokens, kv_cache, attn_metadata, layer.sliding_window):
+            keys, values = seen.split([layer.head_size, layer.head_size_v], -1)
+            output[rows] = self._attend(query[rows], keys, values, layer.sliding_window)
+
+    def _histories(
+        self,
+        tokens: torch.Tensor | None,
+        pool: torch.Tensor,
+        metadata: Metadata,
+        window: int | None,
+    ) -> list[tuple[slice, torch.Tensor]]:
+        """Store the step's tokens, then give each request's rows and all the tokens they see."""
+        common, size, fp8 = metadata.common, pool.shape[2], self.kv_cache_dtype.startswith("fp8")
+        if tokens is not None and fp8:
+            tokens = tokens.clamp(-448, 448).to(torch.float8_e4m3fn).view(pool.dtype)
         spans = itertools.pairwise(common.query_start_loc_cpu.tolist())
-        for (low, high), length, table in zip(
-            spans, common.seq_lens.tolist(), common.block_table_tensor, strict=False
+        found = []
+        for (low, high), end, table in zip(
+            spans, common.seq_lens.tolist(), metadata.table, strict=False
         ):
-            positions = torch.arange(length)
-            blocks, slots = table[positions // block_size], positions % block_size
-            new = slice(length - (high - low), length)
-            kv_cache[blocks[new], :, slots[new]] = torch.cat([key[low:high], value[low:high]], -1)
-            keys, values = kv_cache[blocks, :, slots].split([key.shape[-1], value.shape[-1]], -1)
-            q, k, v = (x.transpose(0, 1)[None].float() for x in (query[low:high], keys, values))
-            visible = positions <= positions[new, None]
-            attended = scaled_dot_product_attention(
-                q, k, v, visible, scale=self.scale, enable_gqa=True
-            )
-            output[low:high] = attended[0].transpose(0, 1)
-        return output
+            if new := high - low:
+                positions = torch.arange(max(0, end - new - (window or end) + 1), end)
+                blocks, slots = table[positions // size], positions % size
+                if tokens is not None:
+                    pool[blocks[-new:], :, slots[-new:]] = tokens[low:high]
+                found.append((slice(low, high), blocks, slots))
+        dtype = torch.float8_e4m3fn if fp8 else pool.dtype
+        return [(rows, pool[b, :, s].view(dtype).float()) for rows, b, s in found]
+
+    def _attend(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, window: int | None
+    ) -> torch.Tensor:
+        scoring, outputs = Scoring(self.scale, window, self.logits_soft_cap or None), []
+        end = len(keys) - len(query)
+        for queries in query.float().split(256):
+            end += len(queries)
+            ragged = Ragged((len(queries),), (end,), causal=True)
+            output, log_total = plain_engine(queries, keys[:end], values[:end], ragged, scoring)
+            if self.sinks is not None:
+                output *= (log_total - self.sinks).sigmoid()[..., None]
+            outputs.append(output)
+        return torch.cat(outputs)
 
 
-class DenseBackend(AttentionBackend):
-    supported_dtypes: ClassVar = list(DTYPES)
-    supported_kv_cache_dtypes: ClassVar = ["auto"]
+class DenseMlaImpl(DenseImpl):
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._expansion, self._window = arguments["kv_b_proj"], arguments["sliding_window"]
 
-    @staticmethod
-    def get_name() -> str:
-        return "CUSTOM"
+    def reserve_workspace(self) -> None:
+        pass
 
-    @staticmethod
-    def get_impl_cls() -> type:
-        return DenseImpl
+    def forward_mha(
+        self,
+        query: torch.Tensor,
+        latent: torch.Tensor,
+        rope_key: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Metadata,
+        *_: Any,
+        output: torch.Tensor,
+        **__: Any,
+    ) -> None:
+        tokens, sizes = (
+            torch.cat([latent[:, None], rope_key], -1),
+            [latent.shape[-1], rope_key.shape[-1]],
+        )
+        for rows, seen in self._histories(tokens, kv_cache[:, None], attn_metadata, self._window):
+            latents, rope = seen.to(query.dtype).split(sizes, -1)
+            expanded = self._expansion(latents[:, 0])[0].unflatten(1, (self.num_heads, -1))
+            content, values = expanded.tensor_split([query.shape[-1] - sizes[1]], -1)
+            keys = torch.cat([content, rope.expand(-1, self.num_heads, -1)], -1)
+            output[rows] = self._attend(query[rows], keys, values, self._window).flatten(1)
 
-    @staticmethod
-    def get_builder_cls() -> type:
-        return Builder
+
+class _DenseMetadata(Metadata):
+    """vLLM's MLA layer hands every token to `forward_mha` when it is told of no decodes."""
+
+    num_decodes = num_prefills = 0
+
+    @property
+    def num_actual_tokens(self) -> int:
+        return self.common.num_actual_tokens
+
+
+class _DenseBuilder(Builder):
+    @classmethod
+    def get_cudagraph_support(cls, *_: Any) -> AttentionCGSupport:
+        return AttentionCGSupport.NEVER
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
+    ) -> Metadata:
+        return _DenseMetadata(common_attn_metadata, common_attn_metadata.block_table_tensor)
+
+
+class DenseBackend(BaseBackend):
+    supported_kv_cache_dtypes: ClassVar = ["auto", "fp8", "fp8_e4m3"]
+    builder = _DenseBuilder
+    implementation = DenseImpl
+
+
+class DenseMlaBackend(DenseBackend):
+    implementation = DenseMlaImpl
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True

@@ -21,13 +21,14 @@ class InterpretedCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        from tq_vllm.cpu.dense import DenseBackend
+        from tq_vllm.cpu.dense import DenseBackend, DenseMlaBackend
 
-        if reasons := DenseBackend.validate_configuration(
+        backend = DenseMlaBackend if attn_selector_config.use_mla else DenseBackend
+        if reasons := backend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         ):
             raise ValueError(f"TQ_VLLM_CPU=1 cannot run this attention: {', '.join(reasons)}")
-        return ".".join(DenseBackend.full_cls_name())
+        return ".".join(backend.full_cls_name())
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
@@ -44,9 +45,12 @@ class InterpretedCpuPlatform(CpuPlatform):
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
-        # The base class moves a lone worker to its own process only in order to pin its threads.
-        executor = parallel.distributed_executor_backend
+        # The base class moves a lone worker to its own process only in order to pin its threads,
+        # and restricts MLA only for its own kernels. Both are kept from it.
+        executor, model = parallel.distributed_executor_backend, vllm_config.model_config
+        if model is not None and model.use_mla:
+            vllm_config.model_config = None
         super().check_and_update_config(vllm_config)
-        parallel.distributed_executor_backend = executor
+        parallel.distributed_executor_backend, vllm_config.model_config = executor, model
         if cache.kv_cache_memory_bytes is None:
             cache.kv_cache_memory_bytes = _DEFAULT_CACHE_BYTES

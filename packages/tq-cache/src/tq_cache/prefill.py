@@ -1,0 +1,133 @@
+"""Prefill with an engine that knows only uncompressed tokens, such as FlashAttention.
+
+The engine attends to the step's chunks, then to the history a slab at a time, as it is decoded. The
+parts are merged by their log-sum-exp, so extra memory does not grow with the history.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+import tq_kernels
+from tq_kernels import Batch, LayerCache, Scoring
+
+SLAB_TOKENS = 8192
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+class Ragged(NamedTuple):
+    """Each sequence's count of queries and of keys. If causal, its last query has its last key."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    causal: bool
+
+
+Engine = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Ragged, Scoring], Pair]
+"""From `[tokens, heads, dim]` queries, keys and values to the output and its log-sum-exp.
+
+That is a natural logarithm, float32 `[tokens, heads]`. An engine ignores `sink_logits`.
+"""
+
+
+class Chunks(NamedTuple):
+    """A batch, with its sequences' counts of old and of new tokens known to the host."""
+
+    batch: Batch
+    old: tuple[int, ...]
+    new: tuple[int, ...]
+
+
+class Prefill(NamedTuple):
+    """One layer's. `expand` turns keys and values as stored into those that its queries meet."""
+
+    engine: Engine
+    scoring: Scoring
+    expand: Callable[[torch.Tensor, torch.Tensor], Pair] = lambda *stored: stored
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: LayerCache,
+        chunks: Chunks,
+        out: torch.Tensor,
+    ) -> None:
+        """As `tq_kernels.attend`."""
+        window, sinks = self.scoring.sliding_window, self.scoring.sink_logits
+        if not window:
+            own = self._run(query, (key, value), Ragged(chunks.new, chunks.new, causal=True))
+        for i, end in enumerate(itertools.accumulate(chunks.new)):
+            old, new = chunks.old[i], chunks.new[i]
+            rows = slice(end - new, end)
+            if window:
+                # Engines place a window only in a causal call, so the history joins the chunk.
+                past = tq_kernels.read(cache, chunks.batch, i, max(0, old - window + 1), old)
+                seen = torch.cat([past[0], key[rows]]), torch.cat([past[1], value[rows]])
+                total, log_total = self._run(
+                    query[rows], seen, Ragged((new,), (len(seen[0]),), causal=True)
+                )
+            else:
+                total, log_total = own[0][rows], own[1][rows]
+                for low in range(0, old, SLAB_TOKENS):
+                    slab = tq_kernels.read(cache, chunks.batch, i, low, min(low + SLAB_TOKENS, old))
+                    part, log_part = self._run(
+                        query[rows], slab, Ragged((new,), (len(slab[0]),), causal=False)
+                    )
+                    share = (log_part - log_total).sigmoid_()[..., None]
+                    total = total.float().mul_(1 - share).addcmul_(part, share)
+                    log_total = torch.logaddexp(log_total, log_part)
+            if sinks is not None:
+                total = total * (log_total - sinks).sigmoid_()[..., None]
+            out[rows] = total
+
+    def _run(self, query: torch.Tensor, stored: Pair, ragged: Ragged) -> Pair:
+        return self.engine(query, *self.expand(*stored), ragged, self.scoring)
+
+
+def plain_engine(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, ragged: Ragged, scoring: Scoring
+) -> Pair:
+    """The definition that engines are held to. It keeps every score in memory."""
+    outputs, logs = [], []
+    group = query.shape[1] // key.shape[1]
+    keys, values = (x.float().repeat_interleave(group, 1).split(ragged.keys) for x in (key, value))
+    for q, k, v in zip(query.float().split(ragged.queries), keys, values, strict=True):
+        scores = torch.einsum("qhd,thd->hqt", q, k) * scoring.scale
+        if scoring.soft_cap:
+            scores = scoring.soft_cap * (scores / scoring.soft_cap).tanh()
+        if ragged.causal:
+            positions = torch.arange(len(k), device=k.device)
+            age = positions[-len(q) :, None] - positions
+            scores.masked_fill_((age < 0) | (age >= (scoring.sliding_window or len(k))), -torch.inf)
+        outputs.append(torch.einsum("hqt,thd->qhd", scores.softmax(-1), v))
+        logs.append(scores.logsumexp(-1).T)
+    return torch.cat(outputs).to(query.dtype), torch.cat(logs)
+
+
+def check_engine(
+    engine: Engine, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
+) -> None:
+    """Try `engine` on tensors like these. Raises `ValueError` if it computes something else."""
+    generator = torch.Generator().manual_seed(0)
+    scoring = replace(
+        scoring, scale=query.shape[-1] ** -0.5, sliding_window=scoring.sliding_window and 17
+    )
+    for ragged in (
+        Ragged((5, 33), (40, 33), True),
+        Ragged((37,), (70,), bool(scoring.sliding_window)),
+    ):
+        q, k, v = (
+            torch.randn(sum(counts), *like.shape[1:], generator=generator).to(like)
+            for like, counts in ((query, ragged.queries), (key, ragged.keys), (value, ragged.keys))
+        )
+        results = engine(q, k, v, ragged, scoring), plain_engine(q, k, v, ragged, scoring)
+        for name, got, wanted in zip(("output", "log-sum-exp"), *results, strict=True):
+            # Rounding to bfloat16 moves these by up to 0.02, and a wrong mask or base by 0.5.
+            if got.shape != wanted.shape or not (got - wanted).abs().max() < 0.08:
+                raise ValueError(f"its {name} differs from PyTorch's")

@@ -1,0 +1,147 @@
+"""The model's attention layers, with the differences between MHA, GQA and MLA put behind them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.models.utils import extract_layer_index
+from vllm.v1.attention.backend import AttentionType
+
+from tq_cache import PRESETS
+from tq_cache.prefill import Pair
+from tq_kernels import Scoring
+from tq_vllm import host
+from tq_vllm.config import unsupported
+
+
+@dataclass(eq=False)
+class Layer:
+    module: Any
+    number: int
+    scoring: Scoring
+    source: "Layer | None"
+    """The earlier layer whose keys and values it reads, if it has none of its own."""
+    shared: bool = False
+    latest: Pair | None = None
+    """If shared, its keys and values in this step."""
+
+    @property
+    def name(self) -> str:
+        return self.module.layer_name
+
+    @property
+    def latent(self) -> bool:
+        return isinstance(self.module, MLAAttention)
+
+    def route(self, attend: host.Attend, observe: bool = False) -> Callable[[], None]:
+        """As `host.route`, with the keys and values that the layer really reads."""
+
+        def routed(
+            query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
+        ) -> None:
+            if self.source is not None:
+                assert self.source.latest is not None
+                key, value = self.source.latest
+            elif self.shared:
+                # A compiled model reuses these buffers before the readers run.
+                self.latest = key.clone(), value.clone()
+            attend(query, key, value, output)
+
+        return host.route(self.module, routed, observe)
+
+    def absorbed(
+        self,
+        attend: host.Attend,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        output: torch.Tensor,
+    ) -> None:
+        """Run `attend` on a step's leading rows, with queries that meet the keys as stored."""
+        if not self.latent:
+            attend(query, key, value, output)
+            return
+        latents = query.new_zeros(*query.shape[:2], value.shape[-1])
+        attend(host.absorb_query(self.module, query), key, value, latents)
+        host.expand_output(self.module, latents, output)
+
+    def expand(self, key: torch.Tensor, value: torch.Tensor) -> Pair:
+        """The other way: keys and values as the layer's own queries meet them, without LoRA."""
+        if not self.latent:
+            return key, value
+        content = torch.einsum("tl,hdl->thd", value[:, 0], self.module.W_UK_T)
+        rope = key[..., value.shape[-1] :].expand(-1, content.shape[1], -1)
+        values = torch.einsum("tl,hld->thd", value[:, 0], self.module.W_UV)
+        return torch.cat([content, rope], -1), values.contiguous()
+
+    def empty(self, tokens: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """Queries, keys and values of the shapes that `route` passes on."""
+        m = self.module
+        dims = (m.qk_head_dim, m.kv_lora_rank) if self.latent else (m.head_size, m.head_size_v)
+        shapes = (m.num_heads, dims[0]), (m.num_kv_heads, m.head_size), (m.num_kv_heads, dims[1])
+        return tuple(torch.zeros(tokens, *s, dtype=m.act_dtype, device=device) for s in shapes)
+
+
+def find_layers(config: VllmConfig) -> dict[int, Layer]:
+    """The target model's attention layers on this rank, by number. Refuses those it cannot run."""
+    found: dict[str, Layer] = {}
+    context = config.compilation_config.static_forward_context
+    for name, module in context.items():
+        if not isinstance(module, AttentionLayerBase) or isinstance(module, MambaBase):
+            continue
+        target = module.kv_sharing_target_layer_name
+        if module.is_draft_layer:
+            if target in found or getattr(module, "kv_cache_dtype", None) in PRESETS:
+                raise unsupported(
+                    "a draft model with a compressed cache, or one that reads the target's",
+                    "Give --speculative-config another method or kv_cache_dtype",
+                )
+        elif module.get_kv_cache_config(config) is not None:
+            _check(module)
+            found[name] = Layer(module, _number(name), _scoring(config, module), found.get(target))
+            if target:
+                found[target].shared = True
+    layers = {layer.number: layer for layer in found.values()}
+    if len(layers) != len(found):
+        raise unsupported("models with more than one attention in a layer")
+    return layers
+
+
+def _number(name: str) -> int:
+    try:
+        return extract_layer_index(name)
+    except AssertionError:
+        raise unsupported(f"the attention layer {name}, which has no single number") from None
+
+
+def _check(module: Any) -> None:
+    # Subclasses and wrapped backends change the mask or the allocation behind our back.
+    if type(module) not in (Attention, MLAAttention):
+        raise unsupported(f"{type(module).__name__} layers")
+    if module.kv_cache_dtype in PRESETS and module.attn_backend.__module__ != "tq_vllm.backend":
+        raise unsupported(f"models that insist on {module.attn_backend.__name__}")
+    mla = isinstance(module, MLAAttention)
+    for present, feature in (
+        (getattr(module.impl, "alibi_slopes", None) is not None, "ALiBi"),
+        (not mla and module.attn_type != AttentionType.DECODER, "attention that is not causal"),
+        (not mla and module.kv_cache_update_bypass, "models that write the KV cache themselves"),
+        (mla and module.use_sparse, "sparse attention"),
+        (mla and module.kv_sharing_target_layer_name, "MLA layers that share a cache"),
+    ):
+        if present:
+            raise unsupported(feature)
+
+
+def _scoring(config: VllmConfig, module: Any) -> Scoring:
+    window, sinks = module.sliding_window, getattr(module.impl, "sinks", None)
+    return Scoring(
+        module.impl.scale,
+        window if window and window < config.model_config.max_model_len else None,
+        getattr(module.impl, "logits_soft_cap", None) or None,
+        None if sinks is None else sinks.detach().to(torch.float32, copy=True),
+    )

@@ -1,0 +1,100 @@
+"""Deals the layers into KV cache groups, and says what that gains over an uncompressed cache."""
+
+from dataclasses import replace
+
+from vllm.config import CacheConfig, VllmConfig
+from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder, can_share_block_table
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    KVCacheGroup,
+    KVCacheLayerConfig,
+    KVQuantMode,
+)
+
+from tq_cache.pool import RECENT_BLOCK_TOKENS, Kind, Pool, plan_pool
+from tq_vllm.config import logger, read_options
+from tq_vllm.managers import RecentManager
+from tq_vllm.memory import SUFFIXES
+
+Layers = dict[str, KVCacheLayerConfig]
+
+
+class Planner(DefaultKVCacheConfigBuilder):
+    """vLLM's own grouping makes a block as wide as the widest kind, which can undo the saving."""
+
+    def get_kv_cache_groups(
+        self, vllm_config: VllmConfig, layer_configs: Layers
+    ) -> list[KVCacheGroup]:
+        if not any(name.endswith(SUFFIXES) for name in layer_configs):
+            return super().get_kv_cache_groups(vllm_config, layer_configs)
+        kinds = _kinds(layer_configs)
+        choices = (_plan(vllm_config, kinds, size) for size in RECENT_BLOCK_TOKENS)
+        pool, groups = min(choices, key=lambda choice: choice[0].cost)
+        _report(vllm_config, uncompressed_bytes(vllm_config, layer_configs) / pool.request_bytes)
+        return groups
+
+
+def _kinds(layers: Layers) -> list[Layers]:
+    kinds: list[Layers] = []
+    for name, layer in layers.items():
+        like = (kind for kind in kinds if can_share_block_table({**kind, name: layer}))
+        if (kind := next(like, None)) is None:
+            kinds.append(kind := {})
+        kind[name] = layer
+    return kinds
+
+
+def _plan(config: VllmConfig, kinds: list[Layers], recent: int) -> tuple[Pool, list[KVCacheGroup]]:
+    def resized(layer: KVCacheLayerConfig) -> KVCacheLayerConfig:
+        if layer.manager_cls is not RecentManager:
+            return layer
+        return replace(layer, spec=replace(layer.spec, block_size=recent))
+
+    listed = [[(name, resized(layer)) for name, layer in kind.items()] for kind in kinds]
+    pool = plan_pool(
+        [
+            Kind(
+                [layer.spec.page_size_bytes for _, layer in kind],
+                KVCacheGroup.from_layers(dict(kind)).max_allocated_blocks_per_request(config),
+            )
+            for kind in listed
+        ]
+    )
+    return pool, [
+        KVCacheGroup.from_layers(dict(kind[i::count]))
+        for kind, count in zip(listed, pool.groups, strict=True)
+        for i in range(count)
+    ]
+
+
+def uncompressed_bytes(config: VllmConfig, layers: Layers) -> int:
+    """What the longest request would take in the model's dtype, if no block were padded."""
+
+    def uncompressed(layer: KVCacheLayerConfig) -> KVCacheLayerConfig:
+        if not isinstance(layer.spec, AttentionSpec):
+            return layer
+        spec = replace(
+            layer.spec,
+            block_size=CacheConfig.DEFAULT_BLOCK_SIZE,
+            dtype=config.model_config.dtype,
+            kv_quant_mode=KVQuantMode.NONE,
+            state_content_bytes=None,
+        )
+        return replace(layer, spec=spec)
+
+    own = (layer for name, layer in layers.items() if not name.endswith(SUFFIXES))
+    return sum(uncompressed(layer).max_memory_usage_bytes(config) for layer in own)
+
+
+def _report(config: VllmConfig, gain: float) -> None:
+    model, options = config.model_config, read_options(config)
+    found = (
+        f"{options.preset.name} in mode {options.mode} holds {gain:.2f} times the tokens of "
+        f"{str(model.dtype).removeprefix('torch.')}, in requests of {model.max_model_len:,} tokens"
+    )
+    if gain <= 1 and options.mode == "hybrid":
+        raise ValueError(
+            f"TurboQuant would save nothing: {found}. Raise --max-model-len, or lower window, "
+            "sinks or the number of skipped layers, or use another --kv-cache-dtype."
+        )
+    logger.info_once("TurboQuant %s", found)
