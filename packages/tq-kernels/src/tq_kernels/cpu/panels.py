@@ -190,8 +190,8 @@ def expand_keys(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer
     """Levels plus `LEVEL_BIAS`, part by part, each part padded to a whole group."""
     columns = num_columns(place)
     words = (columns + 3) // 4
-    bias, step = np.int64(LEVEL_BIAS), np.int64(_GROUP_BYTES)
-    job = _Expansion(page + place.offset, panel, bias, step, words * step, cursor)
+    part_step = words * _GROUP_BYTES
+    job = _Expansion(page + place.offset, panel, LEVEL_BIAS, _GROUP_BYTES, part_step, cursor)
     _expand(place.bits, (PAGE_TOKENS, words), (place.token_stride, columns), job)
 
 
@@ -241,8 +241,7 @@ def expand_values(page: Pointer, place: Placement, panel: Pointer, cursor: Point
         _expand_latent(page + place.offset, place, panel, cursor)
         return
     columns = num_columns(place)
-    steps = value_group_bytes(place), 4 * columns
-    job = _Expansion(page + place.offset, panel, np.int64(0), steps[0], steps[1], cursor)
+    job = _Expansion(page + place.offset, panel, 0, value_group_bytes(place), 4 * columns, cursor)
     _expand(place.bits, (columns, _TOKEN_GROUPS), (PAGE_TOKENS, columns * PAGE_TOKENS), job)
 
 

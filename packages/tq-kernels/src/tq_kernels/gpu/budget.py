@@ -1,6 +1,7 @@
 """`python -m tq_kernels.gpu.budget`: compile with no GPU, and check the machine code."""
 
 import argparse
+import itertools
 import multiprocessing
 import sys
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from tq_core import Segment
 from tq_kernels.gpu.coded import attend_pages
 from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.launch import Launch, attend_launches, read_launches, store_launches
-from tq_kernels.gpu.offline import compile_launch
+from tq_kernels.gpu.offline import compile_kernel, compile_launch
 from tq_kernels.layout import PageLayout
 from tq_kernels.paged import Scoring
 from tq_kernels.synthetic import Problem, Shape
@@ -131,6 +132,15 @@ def _check(case: Case) -> list[tuple[str, bool]]:
     return lines
 
 
+def _check_reuse(arch: int) -> list[tuple[str, bool]]:
+    """Triton specialises on integers that are 1 or multiples of 16, so these try both kinds."""
+    case, gpu, kernels = Case(arch, "", _shape(), store=True), Gpu(arch, 132, True), set()
+    for size, length in (2, 256), (1, 60), (16, 1024), (3, 100_001):
+        problem = Problem(case.shape, [length] * size, history=length - 1)
+        kernels |= {compile_kernel(launch, arch).hash for launch in _launches(case, problem, gpu)}
+    return [(f"sm_{arch:<4}decode at four lengths takes {len(kernels)} kernels", len(kernels) == 3)]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all", action="store_true", help="every shape on every architecture")
@@ -140,7 +150,7 @@ def main() -> int:
     cases = [case for case in _cases(arguments.all) if case.arch in arguments.arch]
     workers, context = torch.get_num_threads(), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
-        for lines in pool.map(_check, cases):
+        for lines in itertools.chain(pool.map(_check, cases), map(_check_reuse, arguments.arch)):
             for line, passed in lines:
                 print(line if passed else f"{line}  FAILED", flush=True)
                 verdicts.append(passed)

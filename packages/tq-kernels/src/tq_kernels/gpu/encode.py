@@ -145,7 +145,8 @@ def _encode_segment(
         )
         achieved += tl.sum(rounded * _run_at(probe, first), 1)
         onward = tl.load(feedback + (first + run)[:, None] * SIDE.width + columns, real, 0)
-        pending = tl.dot(-errors, onward, pending, "tf32x3")
+        # Splitting the operands for tensor cores would take more registers than there are.
+        pending = tl.dot(-errors, onward, pending, "ieee")
         _pack(codes, target, first, live, PLACE)
 
     scale = tl.where(achieved == 0, 0, wanted / tl.where(achieved == 0, 1, achieved))

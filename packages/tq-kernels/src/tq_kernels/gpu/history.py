@@ -96,7 +96,7 @@ def _decode(
     PLACE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """One segment's share of a page's vectors. Levels are exact in TF32, but the map is not."""
+    """One segment's share of a page's vectors. Levels are exact in bfloat16; the map takes two."""
     PARTS: tl.constexpr = parts_of(PLACE.bits)
     slots = tl.arange(0, PAGE_TOKENS)
     total = tl.zeros((PAGE_TOKENS, READ_ENTRIES), tl.float32)
@@ -107,5 +107,7 @@ def _decode(
         for part in tl.static_range(PARTS):
             rows = (PLACE.start + columns * PARTS + part)[:, None]
             directions = tl.load(synthesis + rows * DIM, inside[:, None] & real, 0)
-            total = tl.dot(parts[part].to(tl.float32), directions, total, "tf32x3")
+            rough = directions.to(tl.bfloat16)
+            rest = (directions - rough.to(tl.float32)).to(tl.bfloat16)
+            total = tl.dot(parts[part], rest, tl.dot(parts[part], rough, total))
     return total * load_scales(page, slots, PLACE)[:, None]

@@ -174,7 +174,7 @@ def attend_launches(
         paging or tuning.paging(cache, rows, gpu),
         tuning.finishing(cache, rows, gpu),
     )
-    splits = paging.splits(kv_heads * max(batch.size, tokens * group // paging.rows), gpu)
+    splits = paging.splits(kv_heads * max(batch.size, cdiv(tokens * group, paging.rows)), gpu)
 
     mapped = query.new_empty((tokens, heads, cache.keys.width), dtype=torch.bfloat16)
     offsets = query.new_empty((tokens, heads), dtype=torch.float32)

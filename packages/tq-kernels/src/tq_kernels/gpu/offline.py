@@ -11,6 +11,7 @@ from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 from tq_kernels.gpu.launch import Launch
 
@@ -59,10 +60,14 @@ def _targeting(arch: int) -> Iterator[None]:
         triton.runtime.driver.set_active(None)
 
 
-def compile_launch(launch: Launch, arch: int) -> MachineCode:
+def compile_kernel(launch: Launch, arch: int) -> CompiledKernel:
     """Triton specialises on the launch's real arguments, exactly as it would on the device."""
     with _targeting(arch):
-        compiled = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+        return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+
+
+def compile_launch(launch: Launch, arch: int) -> MachineCode:
+    compiled = compile_kernel(launch, arch)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()

@@ -61,6 +61,8 @@ def finishing(cache: LayerCache, rows: int, gpu: Gpu) -> dict[str, int]:
     if rows > _DECODE_ROWS:
         # Only Hopper multiplies straight from shared memory; the others need registers for a tile.
         block, tile = min(tile, next_power_of_2(rows)), tile if gpu.arch == 90 else min(tile, 32)
+        if gpu.arch != 90 and cache.values.dim < widest:
+            block = min(block, 32)  # Masking a padded head takes registers too.
         return {"ROWS": block, "TILE": tile, "SPLITS": 1, **launch}
     block = max(4, next_power_of_2(rows))
     return {
