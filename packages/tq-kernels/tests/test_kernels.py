@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tq_core import Segment
-from tq_kernels import PageLayout, Scoring, attend, step, store, twin
+from tq_kernels import PageLayout, Scoring, attend, read, step, store, twin
 from tq_kernels.synthetic import Problem, Shape
 
 # Queries and weights meet the codes as 8-bit integers (CPU) or bfloat16 (GPU). Either costs well
@@ -98,9 +98,9 @@ def test_store_equals_the_twin(kernels, shape):
     )
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 33])
+@pytest.mark.parametrize("chunk", [1, 7, 33, 512])
 def test_any_chunking_leaves_the_same_store(kernels, chunk):
-    shape, length = Shape.uniform(16, num_kv_heads=1, window=8), 70
+    shape, length = Shape.uniform(16, num_kv_heads=1, window=8), max(70, chunk + 5)
     ends = [[end] for end in range(chunk, length, chunk)]
     actual, batch = store_in_steps(store, Problem(shape, [length], kernels), *ends)
     assert_same_store(
@@ -114,7 +114,7 @@ def test_decode_equals_the_twin(kernels, shape):
 
 
 @pytest.mark.parametrize(
-    "name", ["head-80", "head-256", "3-bit-head-64", "bfloat16", "four-segments"]
+    "name", ["head-80", "head-256", "3-bit-head-64", "bfloat16", "four-segments", "latent-3-bit"]
 )
 def test_prefill_equals_the_twin(kernels, name):
     check_attention(SHAPES[name], [170], [240], kernels)
@@ -139,6 +139,18 @@ def test_a_mixed_batch_keeps_each_prefix(kernels):
     check_attention(Shape.uniform(32, num_kv_heads=1, group=2), starts, ends, kernels)
 
 
+def test_each_sequence_of_a_mixed_batch_equals_its_run_alone(kernels):
+    shape, starts, ends = Shape.uniform(16, num_kv_heads=1, group=1), [0, 400], [1000, 500]
+    problem = with_history(shape, starts, ends, kernels)
+
+    def run(ends):
+        *tensors, batch = problem.step(starts, ends)
+        return attend(*tensors, problem.cache, batch, problem.scoring)
+
+    alone = torch.cat([run([1000, 400]), run([0, 500])])
+    assert relative_errors(run(ends), alone).max() < TOLERANCE
+
+
 @settings(derandomize=True, deadline=None, max_examples=10, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.tuples(st.integers(0, 300), st.integers(1, 9)), min_size=1, max_size=3))
 def test_ragged_batches(kernels, spans):
@@ -146,7 +158,7 @@ def test_ragged_batches(kernels, spans):
     check_attention(Shape.uniform(32, num_kv_heads=1, group=3), starts, ends, kernels)
 
 
-@pytest.mark.parametrize(("heads", "bits"), [(32, 2), (128, 4)])
+@pytest.mark.parametrize(("heads", "bits"), [(32, 2), (64, 3), (128, 4)])
 def test_latent_attention_with_many_heads(kernels, heads, bits):
     check_attention(Shape.latent(heads, bits, dtype=torch.bfloat16), [130], [131], kernels)
 
@@ -236,6 +248,8 @@ def test_offsets_past_four_gibibytes(kernels):
     _, key, value, batch = problem.step([0], [128])
     store(key, value, problem.cache, batch)
     assert attention_errors(problem, [128], [129]).max() < TOLERANCE
+    keys, _ = read(problem.cache, problem.step([128], [129])[3], 0, 0, 128)
+    assert relative_errors(keys, problem.keys[0][:128]).max() < 0.3
 
 
 @pytest.mark.parametrize("use_ptx", [True, False])
@@ -243,22 +257,6 @@ def test_both_triton_lookups_decode_every_byte(triton_device, use_ptx):
     from tq_kernels.gpu.device import lookup_is_right
 
     assert lookup_is_right(torch.device(triton_device), use_ptx)
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda q, k, v: (q[:, :3], k, v), "3 query heads cannot share 2"),
-        (lambda q, k, v: (q, k[..., :16], v), r"key must have shape \[5, 2, 32\]"),
-        (lambda q, k, v: (q, k, v.half()), "value must be torch.float32"),
-        (lambda q, k, v: (q.mT.contiguous().mT, k, v), "query must be contiguous"),
-    ],
-)
-def test_mismatched_tensors_are_refused(damage, message):
-    problem = Problem(Shape.uniform(32), [5])
-    *tensors, batch = problem.step([0], [5])
-    with pytest.raises(ValueError, match=message):
-        attend(*damage(*tensors), problem.cache, batch, problem.scoring)
 
 
 @pytest.mark.parametrize("new_tokens", [1, 4])

@@ -1,29 +1,91 @@
+"""Extra memory depends on the step, and never on the history."""
+
 import pytest
 import torch
 from torch.profiler import profile
 
-from tq_kernels import attend, scratch_bytes
+from tq_kernels import attend, read, scratch_bytes, step, store, twin
 from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.launch import attend_launches
 from tq_kernels.synthetic import Problem, Shape
 
+NARROW = Shape.uniform(32, num_kv_heads=1, group=2)
 
-def allocated_by(function):
+
+def allocated_by(function, *arguments, **options):
+    """All allocations on the CPU, which bound their peak, or the peak on the GPU."""
+    if any(torch.is_tensor(x) and x.is_cuda for x in arguments):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        function(*arguments, **options)
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
-        function()
+        function(*arguments, **options)
     return sum(max(0, event.self_cpu_memory_usage) for event in trace.events())
 
 
-@pytest.mark.parametrize("new_tokens", [1, 256])
-def test_extra_memory_is_the_same_for_a_4k_and_a_128k_history(new_tokens):
-    def measure(length):
-        problem = Problem(Shape.uniform(32, num_kv_heads=1, group=2), [length])
-        query, key, value, batch = problem.step([length - new_tokens], [length])
-        step = query, key, value, problem.cache, batch, problem.scoring, torch.empty_like(query)
-        on_cpu = allocated_by(lambda: attend(*step))
-        on_gpu = allocated_by(lambda: attend_launches(*step, gpu=Gpu(90, 132, True)))
-        assert min(on_cpu, on_gpu) > 0
-        assert on_gpu <= scratch_bytes(2 * new_tokens, problem.cache.keys, problem.cache.values)
-        return on_cpu, on_gpu
+@pytest.fixture
+def device(triton_device):
+    """The real device's kernels, since the interpreter is too slow for long histories."""
+    step(*Problem(NARROW, [1], triton_device).last_step())  # The first use allocates tables.
+    return triton_device
 
-    assert measure(4096) == measure(131_072)
+
+@pytest.mark.parametrize("new_tokens", [1, 256])
+def test_extra_memory_is_the_same_for_a_4k_and_a_128k_history(device, new_tokens):
+    def measure(length):
+        arguments = Problem(NARROW, [length], device, history=length - new_tokens).last_step()
+        query, _, _, cache, batch, _ = arguments
+        out = torch.empty_like(query)
+        return (
+            allocated_by(step, *arguments, out),
+            allocated_by(attend_launches, *arguments, out, gpu=Gpu(90, 132, True), store=True),
+            allocated_by(lambda _: read(cache, batch, 0, length - 2048, length - 1024), out),
+        )
+
+    short = measure(4096)
+    assert min(short) > 0
+    assert short == measure(131_072)
+
+
+def test_200_000_tokens_are_stored_and_scored_in_chunks_with_flat_extra_memory(device):
+    """Only each chunk's last queries are scored, which keeps the time linear."""
+    length, chunk, scored, needle = 200_000, 20_000, 32, 70_001
+    problem, allocations = Problem(NARROW, [length], device), set()
+    problem.keys[0][needle] *= 4
+    problem.queries[0][-1] = problem.keys[0][needle]
+    for end in range(chunk, length + 1, chunk):
+        _, key, value, batch = problem.step([end - chunk], [end - scored])
+        storing = allocated_by(store, key, value, problem.cache, batch)
+        *tensors, batch = problem.step([end - scored], [end])
+        arguments, out = (*tensors, problem.cache, batch, problem.scoring), tensors[0].clone()
+        scoring = allocated_by(attend, *arguments, out)
+        if end < length:
+            store(*tensors[1:], problem.cache, batch)
+        allocations.add((storing, scoring))
+    assert len(allocations) == 1
+
+    twin.attend(*arguments, expected := torch.empty_like(out))
+    assert (out - expected).norm() < 0.02 * expected.norm()
+    wanted = problem.values[0][needle]
+    assert (out[-1] - wanted).norm(dim=-1).max() < 0.25 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape.uniform(128, num_kv_heads=8),
+        Shape.uniform(64, 2, num_kv_heads=3, group=1),
+        Shape.uniform(256, num_kv_heads=1, group=7),
+        Shape.latent(16),
+    ],
+)
+def test_scratch_bytes_bounds_every_batch_up_to_the_longest_prefill(shape):
+    """From a dummy run's one token to the largest speculative batch, on the largest GPU too."""
+    for size, new_tokens in (1, 1), (1, 127), (1, 8192), (3, 17), (256, 1), (256, 8):
+        problem = Problem(shape, [131_072] * size, "meta", history=131_072 - new_tokens)
+        (query, *rest), cache = problem.last_step(), problem.cache
+        bound = scratch_bytes(query.shape[0] * query.shape[1], cache.keys, cache.values)
+        for gpu in Gpu(89, 24, True), Gpu(120, 188, True):
+            launches = attend_launches(query, *rest, query, gpu=gpu)
+            assert 0 < sum(tensor.nbytes for tensor in launches[1].arguments[:4]) <= bound
