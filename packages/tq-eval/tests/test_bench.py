@@ -1,7 +1,10 @@
 import inspect
 import json
+import os
+import site
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
@@ -10,9 +13,19 @@ from tq_eval.bench import rivals
 from tq_eval.bench.timing import Log
 
 
-def test_the_kernel_benchmark_rehearses_every_section_as_a_plain_module(tmp_path):
-    command = [sys.executable, "-m", "tq_eval", "bench", "kernels", "--rehearse"]
-    subprocess.run([*command, "--json", tmp_path / "out.json"], check=True)
+def test_the_kernel_benchmark_rehearses_every_section_from_a_bare_checkout(tmp_path):
+    """`-S` leaves out the workspace's own installation, and a GPU machine may lack the rest."""
+    for name in "vllm", "nox", "faiss", "datasets", "lm_eval":
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    sources = Path(__file__).parents[2].glob("*/src")
+    path = os.pathsep.join(map(str, [tmp_path, *sources, *site.getsitepackages()]))
+    command = [sys.executable, "-S", "-m", "tq_eval", "bench", "kernels", "--rehearse"]
+    table = subprocess.check_output(
+        [*command, "--json", tmp_path / "out.json"],
+        env=os.environ | {"PYTHONPATH": path, "COLUMNS": "200"},
+        text=True,
+    )
+    assert table.count("(aim +10)") == 3
     written = json.loads((tmp_path / "out.json").read_text())
     sections = {row["case"].replace(",", " ").split()[0] for row in written["results"]}
     assert sections == {"copy", "decode", "scaling", "prefill", "sweep"}

@@ -21,6 +21,8 @@ from tq_kernels.synthetic import Problem, Shape
 
 WIDTHS = (4, 3, 2)
 _MAX_COPIES = 64
+_LATENCY = Case(1, 1024, 128)
+"""Launches take most of this case's time, so its aim is a difference and not a ratio."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,12 @@ CPU = Plan(
     prefill=Case(1, 4096, 128, kv_heads=2),
     chunk=512,
     cold_bytes=128 << 20,
-    targets=dict.fromkeys(WIDTHS, (6, None)),
+    targets=dict.fromkeys(
+        WIDTHS, (6 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 4, None)
+    ),
 )
 GPU = Plan(
-    decode=(Case(32, 8192, 128), Case(2, 131_072, 128), Case(256, 1024, 128), Case(1, 1024, 128)),
+    decode=(Case(32, 8192, 128), Case(2, 131_072, 128), Case(256, 1024, 128), _LATENCY),
     scaling=(),
     sweep=(Case(32, 8192, 128),),
     prefill=Case(1, 32768, 128),
@@ -55,7 +59,7 @@ GPU = Plan(
     targets={4: (3, 1.5), 3: (3.7, 1.9), 2: (4.5, 2.3)},
 )
 _TINY = Case(2, 128, 32, kv_heads=1)
-REHEARSAL = Plan((_TINY,), (_TINY,), (_TINY,), _TINY._replace(batch=1), 64, 0, GPU.targets)
+REHEARSAL = Plan((_TINY, _LATENCY), (_TINY,), (_TINY,), _TINY._replace(batch=1), 64, 0, GPU.targets)
 
 
 class _Bench:
@@ -93,12 +97,15 @@ class _Bench:
             against_fp8 = (
                 f"{(fp8 or floor) / ours:.2f}x{'' if fp8 else ' its floor'} (aim {fp8_target}x)"
             )
+            against_best = f"{seconds[best] / ours:.2f}x (aim {target}x)"
+            if case == _LATENCY:
+                against_best, against_fp8 = f"{(ours - seconds[best]) * 1e6:+.1f} µs (aim +10)", ""
             self.table.add_row(
                 f"decode, {case}",
                 str(bits),
                 _microseconds(ours),
                 f"{best}, {_microseconds(seconds[best])}",
-                f"{seconds[best] / ours:.2f}x (aim {target}x)",
+                against_best,
                 against_fp8 if fp8_target else "",
             )
         if rivals.BUILTIN in seconds:
