@@ -1,10 +1,8 @@
-import os
-
 import pytest
 import torch
+from driving import DEVICE
+from families import FAMILIES, TINY
 from transformers import AutoConfig, AutoModelForCausalLM
-
-DEVICE = "cuda" if os.environ.get("TQ_TEST_GPU") == "1" else "cpu"
 
 
 @pytest.fixture(autouse=True)
@@ -19,24 +17,28 @@ def make_model():
     """Tiny random models, with weights large enough for attention to matter."""
 
     def make(kind="llama", seed=0, dtype=torch.float32, **settings):
-        defaults = {
-            "vocab_size": 256,
-            "hidden_size": 64,
-            "intermediate_size": 64,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "head_dim": 32,
-            "max_position_embeddings": 2048,
-            "initializer_range": 0.1,
-            "pad_token_id": 0,
-            "bos_token_id": None,
-            "eos_token_id": None,
-        }
-        given = {name: x for name, x in (defaults | settings).items() if x is not ...}
+        given = {name: x for name, x in (TINY | settings).items() if x is not ...}
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **given), dtype=dtype)
         return model.to(DEVICE).eval().requires_grad_(False)
+
+    return make
+
+
+@pytest.fixture
+def make_family(make_model):
+    """Attention is eager, since only that applies every model's soft cap and learned sinks."""
+
+    def make(kind, **settings):
+        common = {"max_position_embeddings": 512, "attn_implementation": "eager"}
+        model = make_model(kind, **common | FAMILIES[kind] | settings)
+        for name, weight in model.named_parameters():
+            if name.endswith(".sinks"):
+                weight.copy_(torch.linspace(2, 7, len(weight)))
+            if name.endswith(".k_norm.weight") and "num_kv_shared_layers" in FAMILIES[kind]:
+                # These Gemmas leave the scaling of scores to this weight.
+                weight.fill_(len(weight) ** -0.5)
+        return model
 
     return make
 

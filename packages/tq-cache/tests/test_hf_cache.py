@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from driving import EVERYTHING, decoded, error, feed, ruin
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import DynamicCache
@@ -14,28 +15,6 @@ from tq_cache.hf import TurboQuantCache
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
-EVERYTHING = 10**6
-
-
-def feed(model, cache, ids, chunk=1000, mask=None):
-    logits = []
-    for part in ids.split(chunk, 1):
-        seen = None if mask is None else mask[:, : cache.get_seq_length() + part.shape[1]]
-        positions = None if mask is None else (seen.cumsum(1) - 1).clamp_min(0)[:, -part.shape[1] :]
-        output = model(part, attention_mask=seen, position_ids=positions, past_key_values=cache)
-        logits.append(output.logits.float())
-    return torch.cat(logits, 1)
-
-
-def error(actual, expected):
-    return ((actual - expected).norm() / expected.norm()).item()
-
-
-def decoded(model, cache, ids):
-    """Logits of the last 16 tokens, which read nearly all of their history from pages."""
-    feed(model, cache, ids[:, :-16], 128)
-    return feed(model, cache, ids[:, -16:], 1)
-
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_logits_are_close_and_really_come_from_the_pages(make_model, ids, dtype):
@@ -43,8 +22,7 @@ def test_logits_are_close_and_really_come_from_the_pages(make_model, ids, dtype)
     exact, cache = model(ids).logits[:, -16:].float(), TurboQuantCache(model)
     assert 0.005 < error(decoded(model, cache, ids), exact) < 0.1
     cache.crop(-1)
-    for layer in cache._store._layers.values():
-        layer.pages.zero_()
+    ruin(cache)
     assert error(feed(model, cache, ids[:, -1:]), exact[:, -1:]) > 0.3
 
 
@@ -67,26 +45,6 @@ def test_a_skipped_layer_is_exact_and_its_bytes_count(model, ids):
     compressed, skipping = (error(decoded(model, cache, ids), exact) for cache in caches)
     assert skipping < 0.8 * compressed
     assert caches[1].nbytes == caches[0].nbytes / 2 + ids.numel() * 2 * 2 * 32 * 4
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("llama", {"num_key_value_heads": 4, "head_dim": 80}),
-        ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 112}),
-        ("qwen3", {}),
-        ("mistral", {"sliding_window": None}),
-        ("phi", {"partial_rotary_factor": 0.5}),
-        ("granite", {"attention_multiplier": 0.3}),
-        ("gpt_neox", {"head_dim": ..., "num_key_value_heads": ...}),
-        ("gpt2", {"head_dim": ..., "num_key_value_heads": ...}),
-    ],
-)
-def test_architectures(make_model, ids, kind, settings):
-    model = make_model(kind, **settings)
-    exact = model(ids).logits[:, -16:]
-    assert error(decoded(model, TurboQuantCache(model, window=EVERYTHING), ids), exact) < 1e-4
-    assert error(decoded(model, TurboQuantCache(model), ids), exact) < 0.15
 
 
 @pytest.mark.parametrize(
@@ -282,20 +240,3 @@ def test_a_backward_pass_fails_rather_than_skip_attention(model, ids):
     logits = feed(model.requires_grad_(True), TurboQuantCache(model), ids[:, :10])
     with pytest.raises(ValueError, match="gradients"):
         logits.sum().backward()
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "message"),
-    [
-        ("mistral", {"sliding_window": 64}, "sliding"),
-        ("gemma2", {"layer_types": ["full_attention"] * 2}, "soft-capped"),
-        ("gemma3_text", {}, "sliding_attention"),
-        ("deepseek_v3", {"num_key_value_heads": 4, "head_dim": ...}, "MLA"),
-        ("bloom", {}, "cannot be replaced"),
-        ("llama", {"head_dim": 24}, "multiple of 16"),
-    ],
-)
-def test_unsupported_models_are_refused_at_once(make_model, kind, settings, message):
-    model = make_model(kind, **settings)
-    with pytest.raises(ValueError, match=message):
-        TurboQuantCache(model)

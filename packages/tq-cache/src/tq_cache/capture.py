@@ -57,6 +57,7 @@ class Measurement(NamedTuple):
 @dataclass
 class _Layer:
     readout: torch.Tensor
+    """Before any expansion, with which all layers' would take gigabytes."""
     source: int | None
     passes: list[LayerStatistics] = field(default_factory=list)
     output_energy: float = 0
@@ -77,7 +78,10 @@ class Recorder:
             self._layers[site.number] = _Layer(readout, site.source)
         layer, kv_heads, scoring = self._layers[site.number], key.shape[1], site.scoring
         queries = (query.float() * scoring.scale).unflatten(1, (kv_heads, -1))
-        readout = layer.readout.to(query.device).unflatten(0, (kv_heads, -1))
+        readout = layer.readout.to(query.device)
+        if site.expansion is not None:
+            readout = site.expansion.float() @ readout @ site.expansion.float().mT
+        readout = readout.unflatten(0, (kv_heads, -1))
         sinks = scoring.sink_logits
         heads = zip(
             queries.unbind(1),
@@ -152,28 +156,32 @@ def _measure_head(
     true, spread = queries
     position = torch.arange(len(keys), device=keys.device)
     age = position[:, None] - position
-    scores = true @ keys.T
+    scores, slopes = true @ keys.T, None
     if scoring.soft_cap:
-        scores = scores.div_(scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
+        slopes = 1 - scores.div_(scoring.soft_cap).tanh_().square()
+        scores *= scoring.soft_cap
     scores.masked_fill_((age < 0) | (age >= (scoring.sliding_window or len(keys))), -torch.inf)
     attention = scores.softmax(-1)
     if sink_logits is not None:
         attention *= (scores.logsumexp(-1, keepdim=True) - sink_logits).sigmoid()
     output = attention @ values
     squares = attention.mul_((age >= _WINDOW) & (position >= _SINKS)).square_()
-    exposure = squares.sum(-1)
+    value_metric = (readout * squares.sum(-1).mean(1)[:, None, None]).sum(0)
+    token_weights = (squares.sum((0, 1)) + _TINY) ** _TOKEN_EMPHASIS
+    if slopes is not None:
+        # A score near the cap hardly moves with its key.
+        squares *= slopes.square_()
     # The sum over tokens of p^2 |value - output|^2, expanded into matrix products.
     felt = values @ readout
     stake = (
         (squares @ (felt * values).sum(-1, keepdim=True))[..., 0]
         - 2 * ((squares @ felt) * output).sum(-1)
-        + exposure * ((output @ readout) * output).sum(-1)
+        + squares.sum(-1) * ((output @ readout) * output).sum(-1)
     ).clamp_min(0)
     weights = (stake + _TINY) ** _QUERY_EMPHASIS
     weighted = spread * (weights / weights.sum())[..., None]
     key_metric = (weighted.mT @ spread).sum(0) * stake.mean(1).sum()
-    value_metric = (readout * exposure.mean(1)[:, None, None]).sum(0)
-    return output, key_metric, value_metric, (squares.sum((0, 1)) + _TINY) ** _TOKEN_EMPHASIS
+    return output, key_metric, value_metric, token_weights
 
 
 def _readout_metrics(site: Site, heads: int, like: torch.Tensor) -> torch.Tensor:
@@ -190,6 +198,4 @@ def _readout_metrics(site: Site, heads: int, like: torch.Tensor) -> torch.Tensor
             response = site.projection(probe).float()
             columns = response[1:] - response[0]
             metrics[head] = columns @ columns.T
-    if site.expansion is None:
-        return metrics
-    return site.expansion.float() @ metrics @ site.expansion.float().mT
+    return metrics

@@ -5,15 +5,23 @@ import copy
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
-from transformers import Cache, PreTrainedModel
-from transformers.cache_utils import CacheLayerMixin, DynamicLayer
+from transformers import Cache, DynamicCache, PreTrainedModel
 
 from tq_cache.hf.calibration import prepare
-from tq_cache.hf.routing import Attend, RoutedCache, unsupported, wrap_forward
-from tq_cache.hf.step import Padding, Step
+from tq_cache.hf.layers import (
+    attention_layer,
+    can_crop,
+    exact_layer,
+    held_tensors,
+    is_recurrent,
+    wrong_model,
+)
+from tq_cache.hf.padding import Padding
+from tq_cache.hf.routing import Attend, RoutedCache, wrap_forward
+from tq_cache.hf.step import Step
 from tq_cache.presets import get_preset
 from tq_cache.store import Store
 from tq_core.storage import StrPath
@@ -38,51 +46,85 @@ class TurboQuantCache(Cache, RoutedCache):
         **options: Any,
     ) -> None:
         self.preset = get_preset(preset, **options)
-        self.profile, self._codecs = prepare(model, self.preset, profile, tokenizer)
-        self._decoder = weakref.ref(model.get_decoder())
-        self._padding, self._store = Padding(), Store(self._codecs, self.preset)
+        self._attention, self.profile, self._codecs = prepare(
+            model, self.preset, profile, tokenizer
+        )
+        decoder = model.get_decoder()
+        self._decoder = weakref.ref(decoder)
+        self._usual_layers = DynamicCache(config=decoder.config).layers
         self._step: Step | None = None
-        self._skipped = {number: DynamicLayer() for number in self.preset.skip_layers}
-        layers = [self._skipped.get(n) or _Layer(self._padding) for n in self.profile.layers]
-        super().__init__(layers=layers)
-        wrap_forward(model.get_decoder())
+        super().__init__(layers=[])
+        self.reset()
+        wrap_forward(model, decoder)
+
+    def reset(self) -> None:
+        windows = {layer.source: layer.sliding_window for layer in self._attention}
+        self._padding, self._is_spoiled = Padding(), False
+        self._exact = {n: exact_layer(w) for n, w in windows.items() if n not in self._codecs}
+        self._stores = {
+            window: Store(self._codecs, self.preset, window)
+            for window in dict.fromkeys(windows[number] for number in self._codecs)
+        }
+        self.layers = [
+            attention_layer(usual, self._padding, windows[n])
+            if n in windows
+            else copy.deepcopy(usual)
+            for n, usual in enumerate(self._usual_layers)
+        ]
+        self._recurrent = list(filter(is_recurrent, self.layers))
 
     @property
     def nbytes(self) -> int:
-        """All that this cache holds: codes, scales, spare room, exact tokens and padding marks."""
-        exact = (x for s in self._skipped.values() if s.is_initialized for x in (s.keys, s.values))
-        held = sum(tensor.untyped_storage().nbytes() for tensor in exact)
-        return self._store.nbytes + self._padding.nbytes + held
+        """All that this cache holds: pages, exact tokens, recurrent states and padding marks."""
+        held = itertools.chain(*map(held_tensors, (*self._exact.values(), *self._recurrent)))
+        stored = sum(store.nbytes for store in self._stores.values())
+        return stored + self._padding.nbytes + sum(x.untyped_storage().nbytes() for x in held)
 
     @property
     def profile_nbytes(self) -> int:
         """The profile and the matrices made from it, which all caches of the model share."""
-        return self.profile.nbytes + sum(layer.nbytes for layer in self._codecs.values())
+        expansions = sum(layer.expansion.nbytes for layer in self._attention if layer.expansion)
+        return self.profile.nbytes + sum(x.nbytes for x in self._codecs.values()) + expansions
 
     @property
     def batch_size(self) -> int:
-        return len(self._store.lengths) or -1
+        return len(next(iter(self._stores.values())).lengths) or -1
+
+    def __bool__(self) -> bool:
+        """False while empty, as a `DynamicCache()` is, or Phi-3 would drop it for a long prompt."""
+        return self._padding.length > 0
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._padding.length
 
     @contextlib.contextmanager
-    def step(self, decoder: torch.nn.Module, attention_mask: Any) -> Iterator[Attend]:
+    def step(
+        self, decoder: torch.nn.Module, batch: int, tokens: int, attention_mask: Any
+    ) -> Iterator[Attend]:
         if decoder is not self._decoder():
-            raise _wrong_model()
-        step = self._step = Step(self._store, self._padding, attention_mask, self._skipped.keys())
+            raise wrong_model()
+        if self._is_spoiled:
+            raise ValueError("an interrupted step changed a recurrent state; reset the cache")
+        step = Step(self._attention, self._stores, self._exact, self._padding)
+        step.begin(batch, tokens, attention_mask, self._keeps_past())
+        # Exact layers replace their tensors rather than change them, so shallow copies undo a step.
+        before = {number: copy.copy(layer) for number, layer in self._exact.items()}
         try:
+            self._step = step
             yield step.attend
-            if step.layers_done != len(self.layers):
-                raise unsupported("a forward pass that leaves out layers")
             step.commit()
+        except BaseException:
+            self._exact, self._is_spoiled = before, bool(self._recurrent)
+            raise
         finally:
             self._step = None
-            self._trim_skipped()
 
-    def _trim_skipped(self) -> None:
-        for layer in self._skipped.values():
-            if not self._padding.length:
-                layer.reset()
-            elif excess := layer.get_seq_length() - self._padding.length:
-                layer.crop(-excess)
+    def _keeps_past(self) -> bool:
+        """transformers turns recording on and off in `layers`, which the exact ones follow."""
+        keeps_past = self.layers[self._attention[0].source].record_past
+        for layer in self._exact.values():
+            layer.record_past = keeps_past
+        return keeps_past
 
     def update(
         self,
@@ -94,73 +136,60 @@ class TurboQuantCache(Cache, RoutedCache):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """A compressed layer gets only the new tokens back: attention reads and stores the rest."""
         if self._step is None:
-            raise _wrong_model()
-        if layer_idx in self._skipped:
-            key_states, value_states = self._skipped[layer_idx].update(key_states, value_states)
-        self._step.offered = key_states
+            raise wrong_model()
+        if layer_idx in self._exact:
+            key_states, value_states = self._exact[layer_idx].update(key_states, value_states)
+        self._step.offers[layer_idx] = key_states, value_states
         return key_states, value_states
 
     def crop(self, tokens_to_remove: int) -> None:
+        """Raises `ValueError`, and changes nothing, if some layer cannot go back that far."""
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes a negative count of tokens, not {tokens_to_remove}")
-        self._store.crop(self._padding.crop(-int(tokens_to_remove), len(self._store.lengths)))
-        self._trim_skipped()
+        if not self._padding.length:
+            return
+        columns = min(-int(tokens_to_remove), self._padding.length)
+        counts, keeps_past = self._padding.real_counts(columns, self.batch_size), self._keeps_past()
+        if not columns and not keeps_past:
+            return
+        if columns == self._padding.length and not keeps_past:
+            self.reset()
+            return
+        stateful = [layer for layer in self._recurrent if held_tensors(layer)]
+        if not (
+            all(store.can_crop(counts) for store in self._stores.values())
+            and all(can_crop(layer, columns) for layer in (*self._exact.values(), *stateful))
+        ):
+            raise ValueError(
+                f"cannot crop {columns} tokens: a sliding-window or recurrent layer no longer "
+                "holds what came before them. Call activate_past_recording() before feeding "
+                "tokens that may be cropped, or keep a copy.deepcopy of the cache."
+            )
+        for layer in *stateful, *self._exact.values():
+            layer.crop(-columns)
+        for store in self._stores.values():
+            store.crop(counts)
+        self._padding.crop(columns)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._padding.length:
-            rows = torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()].tolist()
-            self._store.select(rows)
-            self._padding.select(rows)
-            for layer in self._skipped.values():
-                layer.batch_select_indices(rows)
+            rows = torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()]
+            self._padding.select(rows.tolist())
+            for store in self._stores.values():
+                store.select(rows.tolist())
+            for layer in *self._exact.values(), *self._recurrent:
+                layer.reorder_cache(rows)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self._store.lengths)).repeat_interleave(repeats))
-
-    def reset(self) -> None:
-        self._padding.crop(self._padding.length, 0)
-        self._store = Store(self._codecs, self.preset)
-        self._trim_skipped()
+        self.batch_select_indices(torch.arange(max(0, self.batch_size)).repeat_interleave(repeats))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TurboQuantCache":
         """For reusing a prompt. Copies share the profile and the codecs."""
-        shared = [self.profile, self._codecs, *itertools.chain(*self._codecs.values())]
-        memo.update({id(x): x for x in shared})
+        codecs = itertools.chain(*self._codecs.values())
+        memo.update({id(x): x for x in (self._attention, self.profile, self._codecs, *codecs)})
         clone = copy.copy(self)
         clone.__dict__ = copy.deepcopy(self.__dict__, memo)
         return clone
-
-
-def _wrong_model() -> ValueError:
-    return ValueError(
-        "a TurboQuantCache works only in an uncompiled forward pass of the model it was made for"
-    )
-
-
-class _Layer(CacheLayerMixin):
-    """Answers transformers' questions about a layer. The contents are in the cache's `Store`."""
-
-    is_sliding = False
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, padding: Padding) -> None:
-        super().__init__()
-        self._padding = padding
-
-    def get_seq_length(self) -> int:
-        return self._padding.length
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._padding.length + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
-    def update(self, *_: Any, **__: Any) -> NoReturn:
-        raise _wrong_model()
-
-    lazy_initialization = update

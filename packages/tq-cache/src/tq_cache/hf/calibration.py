@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from transformers import AutoTokenizer, PreTrainedModel
 from tq_cache.calibration import cached_profile
 from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.codecs import LayerCodecs, fit_codecs
-from tq_cache.hf.routing import routed, unsupported
+from tq_cache.hf.routing import Call, UnsupportedError
+from tq_cache.hf.survey import Attention, Offers, survey, watch
 from tq_cache.identity import Identity, relevant_settings
 from tq_cache.presets import Preset
-from tq_cache.profile import Profile
-from tq_cache.sample import Encoder, calibration_sample
+from tq_cache.profile import Profile, ProfileError
+from tq_cache.sample import PASSAGE_TOKENS, Encoder, calibration_sample
+from tq_cache.store import saves_memory
 from tq_core.storage import StrPath
 from tq_kernels import Scoring, check_device
 
@@ -29,6 +32,7 @@ class _Known:
     """What is remembered of a decoder for as long as its `state` stays the same."""
 
     state: object
+    layers: list[Attention]
     identity: Identity
     profiles: dict[object, Profile] = field(default_factory=dict)
     codecs: dict[tuple[Profile, Preset], dict[int, LayerCodecs]] = field(default_factory=dict)
@@ -39,28 +43,46 @@ _known: weakref.WeakKeyDictionary[torch.nn.Module, _Known] = weakref.WeakKeyDict
 
 def prepare(
     model: PreTrainedModel, preset: Preset, path: StrPath | None, tokenizer: Any
-) -> tuple[Profile, dict[int, LayerCodecs]]:
-    """The profile, and the codecs on their layers' devices."""
-    decoder = model.get_decoder()
-    _check_architecture(model.config, decoder.config)
-    known = _recall(decoder)
+) -> tuple[list[Attention], Profile, dict[int, LayerCodecs]]:
+    """The attention layers, the profile, and the compressed layers' codecs on their devices."""
+    known = _recall(model)
+    preset = _skip_short_windows(preset, known.layers)
     source = (str(path), _modified(path)) if path is not None else tokenizer is None
     if source not in known.profiles:
         known.profiles[source] = (
-            _calibrate(model, known.identity, tokenizer)
-            if path is None
-            else Profile.load(path, known.identity)
+            _calibrate(model, known, tokenizer) if path is None else _load(path, model, known)
         )
     profile = known.profiles[source]
     if (profile, preset) not in known.codecs:
-        devices = _layer_devices(decoder)
+        devices = {layer.source: layer.device for layer in known.layers}
         for device in set(devices.values()):
             check_device(device)
-        known.codecs[profile, preset] = {
-            number: codecs.to(devices.get(number, torch.device("cpu")))
-            for number, codecs in fit_codecs(profile, preset).items()
-        }
-    return profile, known.codecs[profile, preset]
+        fitted = fit_codecs(profile, preset, latent=known.layers[0].expansion is not None)
+        known.codecs[profile, preset] = {n: codecs.to(devices[n]) for n, codecs in fitted.items()}
+    return known.layers, profile, known.codecs[profile, preset]
+
+
+def _skip_short_windows(preset: Preset, layers: list[Attention]) -> Preset:
+    short = {
+        layer.source: layer.sliding_window
+        for layer in layers
+        if layer.sliding_window and not saves_memory(layer.sliding_window, layer.token_dim, preset)
+    }
+    if all(layer.source in short for layer in layers):
+        raise UnsupportedError(
+            f"a model whose layers all see at most {max(short.values())} tokens: with "
+            f"window={preset.window}, compressing so short a sliding window saves nothing"
+        )
+    return replace(preset, skip_layers=(*preset.skip_layers, *short))
+
+
+def _load(path: StrPath, model: PreTrainedModel, known: _Known) -> Profile:
+    try:
+        return Profile.load(path, known.identity)
+    except ProfileError:
+        # A profile may be keyed to the parameters alone, without the packed weights.
+        parameters = _plain(model.get_decoder().parameters())
+        return Profile.load(path, Identity.of(parameters, known.identity.config))
 
 
 def _modified(path: StrPath) -> tuple[int, int] | None:
@@ -71,31 +93,38 @@ def _modified(path: StrPath) -> tuple[int, int] | None:
     return status.st_mtime_ns, status.st_size
 
 
-def _check_architecture(outer: Any, config: Any) -> None:
-    if outer.is_encoder_decoder:
-        raise unsupported("encoder-decoder models")
-    if getattr(config, "kv_lora_rank", None):
-        raise unsupported("multi-head latent attention (MLA)")
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
-        raise unsupported(f"layers of type {', '.join(sorted(others))}")
-
-
-def _recall(decoder: Any) -> _Known:
-    settings, weights = relevant_settings(decoder.config.to_dict()), list(decoder.parameters())
+def _recall(model: PreTrainedModel) -> _Known:
+    decoder = model.get_decoder()
+    if not isinstance(decoder, PreTrainedModel):
+        raise UnsupportedError(f"{type(model).__name__}, whose attention cannot be replaced")
+    settings = relevant_settings(decoder.config.to_dict())
+    weights = list(_plain([*decoder.parameters(), *_packed_weights(decoder)]))
     state = settings, [(w.data_ptr(), w.dtype, w.is_inference() or w._version) for w in weights]
-    if decoder not in _known or _known[decoder].state != state:
-        _known[decoder] = _Known(state, Identity.of(weights, settings))
-    return _known[decoder]
+    known = _known.get(decoder)
+    if (
+        known is None
+        or known.state != state
+        or not all(layer.expansion.is_current() for layer in known.layers if layer.expansion)
+    ):
+        known = _known[decoder] = _Known(state, survey(model), Identity.of(weights, settings))
+    return known
 
 
-def _layer_devices(decoder: torch.nn.Module) -> dict[Any, torch.device]:
-    return {
-        module.layer_idx: weight.device
-        for module in decoder.modules()
-        if hasattr(module, "layer_idx")
-        for weight in module.parameters()
-        if not weight.is_meta
-    }
+def _packed_weights(decoder: torch.nn.Module) -> Iterator[torch.Tensor]:
+    """AWQ and GPTQ layers keep their codes and scales in buffers, and have no `weight`."""
+    for module in decoder.modules():
+        if hasattr(module, "in_features"):
+            yield from module.buffers(recurse=False)
+
+
+def _plain(weights: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """Some quantized weights are tensor subclasses that wrap their codes and scales."""
+    for weight in weights:
+        if hasattr(weight, "__tensor_flatten__"):
+            parts = (getattr(weight, name) for name in weight.__tensor_flatten__()[0])
+            yield from _plain(part for part in parts if isinstance(part, torch.Tensor))
+        else:
+            yield weight
 
 
 def _encoder(model: PreTrainedModel, tokenizer: Any) -> Encoder | None:
@@ -111,37 +140,35 @@ def _encoder(model: PreTrainedModel, tokenizer: Any) -> Encoder | None:
     return lambda text: tokenizer.encode(text, verbose=False)
 
 
-def _calibrate(model: PreTrainedModel, identity: Identity, tokenizer: Any) -> Profile:
+def _calibrate(model: PreTrainedModel, known: _Known, tokenizer: Any) -> Profile:
     decoder = model.get_decoder()
     config = decoder.config
 
     def run(ids: torch.Tensor, positions: torch.Tensor, recorder: Recorder) -> None:
-        def attend(module: Any, *arguments: Any) -> torch.Tensor:
-            site = Site(module.layer_idx, Scoring(arguments[3]), output_projection(module))
-            return recorder.attend(site, *arguments[:3]).transpose(1, 2).contiguous()
+        pending = iter(known.layers)
 
-        ids, positions = ids.to(model.device), positions.to(model.device)
-        training = [module for module in decoder.modules() if module.training]
-        try:
-            decoder.eval()
-            with routed(decoder):
-                decoder(
-                    input_ids=ids,
-                    attention_mask=torch.ones_like(ids),
-                    position_ids=positions,
-                    use_cache=False,
-                    turboquant=attend,
-                )
-        finally:
-            for module in training:
-                module.training = True
+        def attend(call: Call, offers: Offers) -> torch.Tensor:
+            layer = next(pending)
+            offer = offers.pop(layer.source) if layer.is_last_reader else offers[layer.source]
+            site = Site(
+                layer.number,
+                Scoring(call.scale, layer.sliding_window, call.soft_cap, call.sink_logits),
+                output_projection(call.module),
+                None if layer.expansion is None else layer.expansion.values,
+                None if layer.source == layer.number else layer.source,
+            )
+            operands = layer.operands(call.query, *(x.to(call.query.device) for x in offer))
+            return layer.result(recorder.attend(site, *operands).transpose(1, 2).contiguous())
 
-    if not decoder.is_backend_compatible():
-        raise unsupported(f"{type(model).__name__}, whose attention cannot be replaced")
+        watch(decoder, ids, positions, attend)
+
+    # Gemma 3n's last tokens have no per-layer embedding.
+    per_layer = getattr(config, "vocab_size_per_layer_input", None) or config.vocab_size
+    max_positions = getattr(config, "max_position_embeddings", None) or PASSAGE_TOKENS
     encode = _encoder(model, tokenizer)
-    sample = calibration_sample(encode, config.vocab_size, config.max_position_embeddings)
-    profile, origin = cached_profile(identity, sample, run, model.device)
-    if len(profile.layers) != config.num_hidden_layers:
-        raise unsupported(f"{type(model).__name__}, since not all its layers use attention")
+    sample = calibration_sample(
+        encode, config.vocab_size if encode else min(config.vocab_size, per_layer), max_positions
+    )
+    profile, origin = cached_profile(known.identity, sample, run, model.device)
     logger.info("TurboQuant profile: %s", origin)
     return profile

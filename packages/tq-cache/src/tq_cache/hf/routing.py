@@ -11,39 +11,61 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import causal_mask_function
+
+from tq_cache.hf.masks import make_mask
 
 _NAME = "turboquant"
 _UNSUPPORTED_ARGUMENTS = {
-    "sliding_window": "sliding-window attention",
-    "softcap": "soft-capped attention",
-    "s_aux": "learned attention sinks",
     "position_bias": "attention biases",
     "dropout": "attention dropout (call model.eval())",
+    "return_shared_kv_states": "a draft model that reads this model's keys and values",
 }
+
+
+class Call(NamedTuple):
+    """What a layer asks of attention. Tensors are `[batch, heads, tokens, dim]`."""
+
+    module: Any
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    mask: torch.Tensor | None
+    scale: float
+    soft_cap: float | None
+    sink_logits: torch.Tensor | None
+    others: dict[str, Any]
+
+
+Attend = Callable[[Call], torch.Tensor]
+"""Returns `[batch, tokens, heads, dim]`."""
 
 # The config is shared state, so threads take turns at a decoder that has been wrapped.
 _turns: weakref.WeakKeyDictionary[torch.nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
-Attend = Callable[[torch.nn.Module, torch.Tensor, torch.Tensor, torch.Tensor, float], torch.Tensor]
-"""Takes the attention module, `[batch, heads, tokens, dim]` query, key and value, and the scale.
-Returns `[batch, tokens, heads, dim]`."""
+# Not every model hands its keyword arguments down to attention, so these go around them.
+_attend: ContextVar[Attend] = ContextVar("attend")
+_outer_mask: ContextVar[Any] = ContextVar("outer_mask")
 
 
 class RoutedCache(abc.ABC):
     @abc.abstractmethod
     def step(
-        self, decoder: torch.nn.Module, attention_mask: Any
+        self, decoder: torch.nn.Module, batch: int, tokens: int, attention_mask: Any
     ) -> contextlib.AbstractContextManager[Attend]:
         """Spans one forward pass, and gives the attention function for it."""
 
 
-def unsupported(feature: str) -> ValueError:
-    return ValueError(f"TurboQuantCache does not support {feature}; use DynamicCache instead")
+class UnsupportedError(ValueError):
+    def __init__(self, feature: str, remedy: str = "use DynamicCache instead") -> None:
+        super().__init__(feature, remedy)
+
+    def __str__(self) -> str:
+        return "TurboQuantCache does not support {}; {}".format(*self.args)
 
 
 def _attention(
@@ -53,55 +75,75 @@ def _attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     scaling: float | None = None,
-    turboquant: Attend | None = None,
-    **arguments: Any,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **others: Any,
 ) -> tuple[torch.Tensor, None]:
     for name, feature in _UNSUPPORTED_ARGUMENTS.items():
-        if isinstance(given := arguments.get(name), torch.Tensor) or given:
-            raise unsupported(feature)
-    if attention_mask is not None or not getattr(module, "is_causal", True):
-        raise unsupported("masks other than causal ones with padding")
-    if turboquant is None:
-        raise unsupported(f"{type(module).__name__}, which is not passed the model's arguments")
+        if isinstance(given := others.get(name), torch.Tensor) or given:
+            raise UnsupportedError(feature)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return turboquant(module, query, key, value, scale), None
-
-
-def _mask(mask_function: Any = causal_mask_function, **_: Any) -> torch.Tensor | None:
-    """Causality and padding need no tensor. Anything else gets one that `_attention` refuses."""
-    return None if mask_function is causal_mask_function else torch.zeros(1, 1, 1, 1)
+    sinks = None if s_aux is None else s_aux.detach().float()
+    call = Call(module, query, key, value, attention_mask, scale, softcap or None, sinks, others)
+    return _attend.get()(call), None
 
 
 @contextlib.contextmanager
-def routed(decoder: torch.nn.Module) -> Iterator[None]:
-    """Inside, `decoder(..., turboquant=attend)` calls `attend` in every layer."""
+def _switched(decoder: torch.nn.Module, variable: ContextVar[Any], value: Any) -> Iterator[None]:
     AttentionInterface.register(_NAME, _attention)
-    AttentionMaskInterface.register(_NAME, _mask)
+    AttentionMaskInterface.register(_NAME, make_mask)
     config: Any = decoder.config
     with _turns.setdefault(decoder, threading.RLock()):
-        usual = config._attn_implementation
+        usual, token = config._attn_implementation, variable.set(value)
         try:
-            config._attn_implementation = _NAME
+            config._attn_implementation = {"": _NAME}
             yield
         finally:
-            config._attn_implementation = usual
+            config._attn_implementation = {"": usual}
+            variable.reset(token)
 
 
-def _forward(decoder: torch.nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def routed(decoder: torch.nn.Module, attend: Attend) -> contextlib.AbstractContextManager[None]:
+    """Inside, the decoder calls `attend` in every attention layer."""
+    return _switched(decoder, _attend, attend)
+
+
+def _forward(
+    decoder: torch.nn.Module, is_outer: bool, original: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if torch.compiler.is_compiling():
         return original(*args, **kwargs)
     cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, RoutedCache)), None)
-    if cache is None or "turboquant" in kwargs:
+    if cache is None or _attend.get(None) is not None:
         with _turns.setdefault(decoder, threading.RLock()):
             return original(*args, **kwargs)
-    given = inspect.signature(original).bind_partial(*args).arguments if args else {}
-    mask = kwargs.get("attention_mask", given.get("attention_mask"))
-    with routed(decoder), cache.step(decoder, mask) as attend:
-        return original(*args, **kwargs, turboquant=attend)
+    given = kwargs | inspect.signature(original).bind_partial(*args).arguments if args else kwargs
+    mask = given.get("attention_mask")
+    if is_outer:
+        with _switched(decoder, _outer_mask, mask):
+            return original(*args, **kwargs)
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        mask = _outer_mask.get(mask)
+    inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    if inputs is None or inputs.ndim < 2:
+        raise ValueError("pass input_ids or inputs_embeds, with a batch axis")
+    batch, tokens = inputs.shape[:2]
+    with cache.step(decoder, batch, tokens, mask) as attend, routed(decoder, attend):
+        return original(*args, **kwargs)
 
 
-def wrap_forward(decoder: torch.nn.Module) -> None:
-    """Idempotent. A partial, unlike a closure, follows its module through `copy.deepcopy`."""
-    if getattr(decoder.forward, "func", None) is not _forward:
-        wrapper = functools.partial(_forward, decoder, decoder.forward)
-        decoder.forward = functools.update_wrapper(wrapper, decoder.forward)
+def wrap_forward(model: torch.nn.Module, decoder: torch.nn.Module) -> None:
+    """Idempotent. A partial, unlike a closure, follows its module through `copy.deepcopy`.
+
+    A multimodal model may make its decoder's masks, so the decoder's parent is wrapped too.
+    """
+    outer = [
+        module
+        for module in model.modules()
+        if decoder in module.children()
+        and getattr(module, "config", decoder.config) is not decoder.config
+    ]
+    for module in decoder, *outer:
+        if getattr(module.forward, "func", None) is not _forward:
+            wrapper = functools.partial(_forward, decoder, module is not decoder, module.forward)
+            module.forward = functools.update_wrapper(wrapper, module.forward)

@@ -1,59 +1,16 @@
 """One forward pass: from transformers' padded rows to the store's ragged sequences and back."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from tq_cache.hf.routing import unsupported
+from tq_cache.hf.masks import causal_band, is_spelled_out
+from tq_cache.hf.padding import Padding
+from tq_cache.hf.routing import Call, UnsupportedError
+from tq_cache.hf.survey import Attention, Offers
 from tq_cache.store import Store
-
-
-class Padding:
-    """How many columns transformers has fed in, and which of them were real tokens."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self.real: torch.Tensor | None = None
-        """bool `[batch, length]` on the CPU; None while there has been no padding."""
-
-    @property
-    def nbytes(self) -> int:
-        return 0 if self.real is None else self.real.nbytes
-
-    def extended(self, mask: Any, batch: int, tokens: int) -> torch.Tensor | None:
-        """What `real` becomes after a step with this attention mask."""
-        if mask is None:
-            if self.real is None:
-                return None
-            return torch.nn.functional.pad(self.real, (0, tokens), value=True)
-        shape = (batch, self.length + tokens)
-        if not isinstance(mask, torch.Tensor) or mask.shape != shape:
-            given = list(mask.shape) if isinstance(mask, torch.Tensor) else type(mask).__name__
-            raise ValueError(
-                f"attention_mask must have shape {list(shape)}, for the cached tokens and the new "
-                f"ones, not {given}"
-            )
-        real = mask.to("cpu", torch.bool, copy=True)
-        past = real[:, : self.length]
-        if not (past.all() if self.real is None else torch.equal(past, self.real)):
-            raise unsupported("changing the attention mask of tokens that are already cached")
-        return None if real.all() else real
-
-    def crop(self, columns: int, batch: int) -> list[int]:
-        """Drop the last columns, and return how many real tokens each row lost."""
-        columns = min(columns, self.length)
-        self.length -= columns
-        if self.real is None:
-            return [columns] * batch
-        lost = self.real[:, self.length :].sum(1).tolist()
-        self.real = self.real[:, : self.length] if self.length else None
-        return lost
-
-    def select(self, rows: list[int]) -> None:
-        if self.real is not None:
-            self.real = self.real[rows]
 
 
 class _NoGradient(torch.autograd.Function):
@@ -65,68 +22,126 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(_: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise unsupported("gradients")
+        raise UnsupportedError("gradients")
 
 
 class Step:
+    """`stores` are by sliding window. Layers in `exact` get their whole history from the model."""
+
     def __init__(
-        self, store: Store, padding: Padding, attention_mask: Any, skipped: Container[int]
+        self,
+        layers: Sequence[Attention],
+        stores: Mapping[int | None, Store],
+        exact: Container[int],
+        padding: Padding,
     ) -> None:
-        self._skipped = skipped
-        self._store, self._padding, self._mask = store, padding, attention_mask
+        self._pending, self._stores, self._exact = iter(layers), stores, exact
+        self._padding = padding
         self._real: torch.Tensor | None = None
         self._kept: torch.Tensor | None = None
-        self._tokens = self.layers_done = 0
-        self.offered: torch.Tensor | None = None
-        """The keys that the current layer handed to the cache."""
+        self._batch = self._tokens = 0
+        self.offers: Offers = {}
 
-    def attend(
-        self, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
-    ) -> torch.Tensor:
-        if key is not self.offered:
-            raise unsupported("models that share cached keys between layers, or transform them")
-        batch, heads, tokens, _ = query.shape
-        if not self.layers_done:
-            self._begin(batch, tokens)
-        self.offered, self.layers_done = None, self.layers_done + 1
-        if module.layer_idx in self._skipped:
-            return self._attend_exactly(query, key, value, scale)
+    def begin(self, batch: int, tokens: int, attention_mask: Any, keep_past: bool) -> None:
+        self._batch, self._tokens, counts = batch, tokens, [tokens] * batch
+        self._real = self._padding.extended(attention_mask, batch, tokens)
+        if self._real is not None and not (new := self._real[:, -tokens:]).all():
+            self._kept, counts = new.flatten().nonzero()[:, 0], new.sum(1).tolist()
+        for store in self._stores.values():
+            store.begin(counts, keep_past)
+
+    def attend(self, call: Call) -> torch.Tensor:
+        layer = next(self._pending, None)
+        if layer is None or layer.source not in self.offers:
+            raise UnsupportedError("a forward pass that leaves out layers, or their cache")
+        offer = self.offers.pop(layer.source) if layer.is_last_reader else self.offers[layer.source]
+        if layer.source in self._exact:
+            return _attend_exactly(call, self._visible(call, layer.sliding_window))
+        if offer[0].shape[0] != self._batch or offer[0].shape[2] != self._tokens:
+            raise UnsupportedError("models that cache other tokens than they are given")
+        query = call.query
+        if absent := self._tokens - query.shape[2]:
+            # A layer that only reads a cache may skip the tokens whose logits nobody asked for.
+            query = pad(query, (0, 0, absent, 0))
         # Under autocast RoPE may leave queries and keys wider than values.
-        q, k, v = (self._ragged(x.detach().to(value.dtype)) for x in (query, key, value))
-        output = self._store.attend(module.layer_idx, q, k, v, scale)
-        if self._kept is not None:
-            padded = output.new_zeros(batch * tokens, heads, output.shape[-1])
-            output = padded.index_copy_(0, self._kept.to(output.device), output)
-        if query.requires_grad or key.requires_grad or value.requires_grad:
-            output = _NoGradient.apply(output, query, key, value)
-        return output.view(batch, tokens, heads, -1)
+        dtype, device = call.value.dtype, layer.device
+        q, k, v = (
+            self._ragged(x.detach().to(device, dtype)) for x in layer.operands(query, *offer)
+        )
+        store = self._stores[layer.sliding_window]
+        if is_spelled_out(call.mask) and not self._is_usual(call.mask, layer.sliding_window):
+            if self._padding.length:
+                raise UnsupportedError(
+                    "tokens that see later ones, as an image's may, once it holds anything",
+                    "give the whole prompt to a new cache in one call",
+                )
+            if layer.is_last_reader:
+                store.write(layer.source, k, v)
+            return _attend_exactly(call, self._visible(call, layer.sliding_window))
+        sinks = None if call.sink_logits is None else call.sink_logits.to(device)
+        output = store.attend(
+            layer.source, q, k, v, call.scale, call.soft_cap, sinks, layer.is_last_reader
+        )
+        output = layer.result(self._padded(output).to(query.device))
+        if query.requires_grad or call.key.requires_grad or call.value.requires_grad:
+            output = _NoGradient.apply(output, query, call.key, call.value)
+        return output[:, absent:].contiguous() if absent else output
 
     def commit(self) -> None:
-        self._store.commit()
+        if next(self._pending, None) is not None:
+            raise UnsupportedError("a forward pass that leaves out layers")
+        for store in self._stores.values():
+            store.commit()
         self._padding.length += self._tokens
         self._padding.real = self._real
 
-    def _begin(self, batch: int, tokens: int) -> None:
-        self._tokens, counts = tokens, [tokens] * batch
-        self._real = self._padding.extended(self._mask, batch, tokens)
-        if self._real is not None and not (new := self._real[:, -tokens:]).all():
-            self._kept, counts = new.flatten().nonzero()[:, 0], new.sum(1).tolist()
-        self._store.begin(counts)
+    def _visible(self, call: Call, sliding_window: int | None) -> torch.Tensor:
+        """Which of the call's keys each query sees. Padding sees itself, lest it see nothing."""
+        queries, keys, device = call.query.shape[2], call.key.shape[2], call.key.device
+        if is_spelled_out(call.mask):
+            visible = call.mask[..., -keys:]
+        else:
+            visible = self._usual_mask(queries, keys, sliding_window, device)
+        return visible | causal_band(queries, keys, 1, device)
 
-    def _attend_exactly(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    def _usual_mask(
+        self, queries: int, keys: int, sliding_window: int | None, device: torch.device
     ) -> torch.Tensor:
-        """`key` and `value` hold the whole padded history. Padding attends to itself alone."""
-        columns = torch.arange(key.shape[2], device=key.device)
-        own = columns[-self._tokens :, None]
-        visible = columns <= own
-        if self._real is not None:
-            visible = visible & (self._real.to(key.device)[:, None, None] | (columns == own))
-        output = scaled_dot_product_attention(
-            query, key, value, visible, scale=scale, enable_gqa=True
-        )
-        return output.transpose(1, 2)
+        band = causal_band(queries, keys, sliding_window or keys, device)
+        return band if self._real is None else band & self._real[:, None, None, -keys:].to(device)
+
+    def _is_usual(self, mask: torch.Tensor, sliding_window: int | None) -> bool:
+        """Whether a mask says only what the kernels do anyway, as for text beside no image."""
+        queries, keys = mask.shape[-2:]
+        return bool((mask == self._usual_mask(queries, keys, sliding_window, mask.device)).all())
 
     def _ragged(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.transpose(1, 2).flatten(0, 1)
-        return rows if self._kept is None else rows[self._kept]
+        if self._kept is not None:
+            return rows[self._kept]
+        return rows if rows.stride(-1) == 1 else rows.contiguous()
+
+    def _padded(self, rows: torch.Tensor) -> torch.Tensor:
+        if self._kept is not None:
+            padded = rows.new_zeros(self._batch * self._tokens, *rows.shape[1:])
+            rows = padded.index_copy_(0, self._kept.to(rows.device), rows)
+        return rows.view(self._batch, self._tokens, *rows.shape[1:])
+
+
+def _attend_exactly(call: Call, visible: torch.Tensor) -> torch.Tensor:
+    query, key, value = call.query, call.key, call.value
+    if call.soft_cap is None and call.sink_logits is None:
+        output = scaled_dot_product_attention(
+            query, key, value, visible, scale=call.scale, enable_gqa=True
+        )
+        return output.transpose(1, 2).contiguous()
+    groups = query.unflatten(1, (key.shape[1], -1))
+    scores = torch.einsum("bhgqd,bhtd->bhgqt", groups, key).flatten(1, 2).float() * call.scale
+    if call.soft_cap:
+        scores = call.soft_cap * (scores / call.soft_cap).tanh()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if call.sink_logits is not None:
+        log_total = torch.logaddexp(log_total, call.sink_logits[:, None, None])
+    weights = (scores - log_total).exp().to(value.dtype).unflatten(1, groups.shape[1:3])
+    return torch.einsum("bhgqt,bhtd->bqhgd", weights, value).flatten(2, 3).contiguous()

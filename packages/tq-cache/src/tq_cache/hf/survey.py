@@ -1,0 +1,164 @@
+"""Learn how a model uses its cache by watching a forward pass, since configs do not tell.
+
+Whatever is unsupported shows here, and so is refused when the cache is made.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from transformers import DynamicCache
+
+from tq_cache.hf.latent import Expansion
+from tq_cache.hf.masks import is_spelled_out, sliding_window
+from tq_cache.hf.routing import Call, UnsupportedError, routed
+
+_LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "hybrid", "hybrid_sliding"),
+    *("linear_attention", "conv", "moe", "mlp"),
+}
+_HARMLESS_TENSORS = {"position_ids", "cache_position"}
+_TOKENS = 4
+
+Offers = dict[int, tuple[torch.Tensor, torch.Tensor]]
+"""By layer, the two tensors that it gave the cache: keys and values, or latents and RoPE keys."""
+
+
+class Attention(NamedTuple):
+    """One attention layer. It reads the cache of layer `source`, which is usually its own."""
+
+    number: int
+    source: int
+    is_last_reader: bool
+    sliding_window: int | None
+    expansion: Expansion | None
+    device: torch.device
+    token_dim: int
+
+    def operands(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The query, key and value that the kernels take, given what `source` offered."""
+        if self.expansion is None:
+            return query, key, value
+        return self.expansion.absorb(query), torch.cat([key, value], -1), key
+
+    def result(self, output: torch.Tensor) -> torch.Tensor:
+        """The kernels' `[batch, tokens, heads, dim]` output as the model expects it."""
+        return output if self.expansion is None else self.expansion.expand(output)
+
+
+class _Tap(DynamicCache):
+    """Notes keys and values instead of keeping them. Recurrent layers use it as usual."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config=config)
+        self.offers: Offers = {}
+
+    def update(
+        self, key: torch.Tensor, value: torch.Tensor, layer_idx: int, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if layer_idx in self.offers:
+            raise UnsupportedError("layers that write to their cache twice in one pass")
+        self.offers[layer_idx] = key, value
+        return key, value
+
+
+def watch(
+    decoder: Any,
+    ids: torch.Tensor,
+    positions: torch.Tensor,
+    attend: Callable[[Call, Offers], torch.Tensor],
+) -> Offers:
+    """Run the decoder in evaluation mode, with `attend` as its attention."""
+    tap, device = _Tap(decoder.config), decoder.device
+    keyword = "cache" if "cache" in inspect.signature(decoder.forward).parameters else None
+    training = [module for module in decoder.modules() if module.training]
+    try:
+        decoder.eval()
+        with torch.no_grad(), routed(decoder, lambda call: attend(call, tap.offers)):
+            decoder(
+                input_ids=ids.to(device),
+                attention_mask=torch.ones_like(ids, device=device),
+                position_ids=positions.to(device),
+                use_cache=True,
+                **{keyword or "past_key_values": tap},
+            )
+    finally:
+        for module in training:
+            module.training = True
+    return tap.offers
+
+
+def survey(model: Any) -> list[Attention]:
+    """The attention layers in the order that they run. Raises `UnsupportedError`."""
+    decoder, name = model.get_decoder(), type(model).__name__
+    if model.config.is_encoder_decoder:
+        raise UnsupportedError("encoder-decoder models")
+    if others := set(getattr(decoder.config, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise UnsupportedError(f"layers of type {', '.join(sorted(others))}")
+    if getattr(decoder.config, "cross_attention_layers", None):
+        raise UnsupportedError("cross-attention")
+    found: list[Attention] = []
+
+    def attend(call: Call, offers: Offers) -> torch.Tensor:
+        found.append(_describe(call, offers, found))
+        group = call.query.shape[1] // call.value.shape[1]
+        return call.value.repeat_interleave(group, 1).transpose(1, 2).contiguous()
+
+    positions = torch.arange(_TOKENS)[None]
+    try:
+        offers = watch(decoder, positions + 3, positions, attend)
+    except (UnsupportedError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise UnsupportedError(
+            f"{name}, whose attention or cache cannot be replaced ({error!r})"
+        ) from error
+    last_readers = {layer.source: layer.number for layer in found}
+    if offers.keys() - last_readers.keys():
+        raise UnsupportedError(f"{name}, whose attention cannot be replaced")
+    if not found:
+        raise UnsupportedError(f"{name}, which has no KV cache to compress", "pass it no cache")
+    return [x._replace(is_last_reader=last_readers[x.source] == x.number) for x in found]
+
+
+def _describe(call: Call, offers: Offers, earlier: list[Attention]) -> Attention:
+    is_causal = call.others.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(call.module, "is_causal", True)
+    if not is_causal or is_spelled_out(call.mask):
+        raise UnsupportedError("masks other than causal ones with padding or a sliding window")
+    for name in call.others.keys() - _HARMLESS_TENSORS:
+        if isinstance(call.others[name], torch.Tensor):
+            raise UnsupportedError(f"attention that takes `{name}`")
+    window, known = sliding_window(call.mask), {layer.number: layer for layer in earlier}
+    if (number := next(reversed(offers), None)) is None or number in known:
+        return _describe_reader(call, offers, known)
+    key, value = offers[number]
+    expansion = None
+    if key is not call.key or value is not call.value:
+        if not hasattr(call.module, "kv_b_proj") or key.shape[1] != 1:
+            raise UnsupportedError("models that transform their cached keys or values")
+        expansion = Expansion.of(call, key, value)
+    if earlier and (expansion is None) != (earlier[0].expansion is None):
+        raise UnsupportedError("MLA beside other attention in one model")
+    token_dim = key.shape[-1] + value.shape[-1]
+    return Attention(number, number, True, window, expansion, key.device, token_dim)
+
+
+def _describe_reader(call: Call, offers: Offers, known: dict[int, Attention]) -> Attention:
+    """A layer that cached nothing. What it reads may have been copied from another device."""
+    number = getattr(call.module, "layer_idx", None)
+    for source, offer in reversed(offers.items()):
+        pairs = zip(offer, (call.key, call.value), strict=True)
+        if (
+            isinstance(number, int)
+            and number not in known
+            and source in known
+            and known[source].sliding_window == sliding_window(call.mask)
+            and all(torch.equal(a.to(b.device), b) for a, b in pairs)
+        ):
+            return known[source]._replace(number=number)
+    raise UnsupportedError("attention over keys and values that the model does not cache")

@@ -1,0 +1,135 @@
+"""The recorder and the fitted codecs, against attention written out and differentiated."""
+
+import pytest
+import torch
+
+from tq_cache import PRESETS, Profile, capture
+from tq_cache.capture import Recorder, Site, join_shards, weigh
+from tq_cache.codecs import fit_codecs
+from tq_cache.identity import Identity
+from tq_kernels import Scoring
+
+TOKENS, HEADS, DIM, LATENT = 72, 4, 16, 32
+RULES = {
+    "plain": Scoring(0.4),
+    "sliding": Scoring(0.4, sliding_window=50),
+    "capped": Scoring(0.4, soft_cap=1.5),
+    "sinks": Scoring(0.4, sink_logits=torch.tensor([-1.0, 2, 4, 6])),
+}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def operands(kv_heads=2, dim=DIM):
+    return [torch.randn(heads, TOKENS, dim) for heads in (HEADS, kv_heads, kv_heads)]
+
+
+def record(site, query, key, value):
+    recorder = Recorder()
+    output = recorder.attend(site, *(x.expand(2, -1, -1, -1) for x in (query, key, value)))
+    assert torch.equal(output[0], output[1])
+    return output[0], recorder.measurements(1)[site.number]
+
+
+def attention(scoring, products):
+    scores = products * scoring.scale
+    if scoring.soft_cap:
+        scores = scoring.soft_cap * torch.tanh(scores / scoring.soft_cap)
+    visible = torch.ones(TOKENS, TOKENS).tril().triu(1 - (scoring.sliding_window or TOKENS))
+    weights = scores.exp() * visible
+    extra = 0 if scoring.sink_logits is None else scoring.sink_logits.exp()[:, None, None]
+    return weights / (weights.sum(-1, keepdim=True) + extra)
+
+
+@pytest.mark.parametrize("rules", [*RULES, "latent"])
+def test_outputs_and_metrics_match_differentiated_attention(rules, monkeypatch):
+    monkeypatch.setattr(capture, "_QUERY_EMPHASIS", 1)
+    scoring, projection = RULES.get(rules, RULES["plain"]), torch.nn.Linear(HEADS * DIM, 8)
+    readout, expansion = projection.weight.detach().T.view(HEADS, DIM, 8), None
+    query, key, value = operands()
+    if rules == "latent":
+        query, key, _ = operands(1, LATENT + DIM)
+        value, expansion = key[..., :LATENT], torch.randn(HEADS, LATENT, DIM)
+        readout = expansion @ readout
+    with torch.no_grad():
+        output, found = record(Site(0, scoring, projection, expansion), query, key, value)
+
+    keys, values = (x.repeat_interleave(HEADS // len(key), 0) for x in (key, value))
+    products = (query @ keys.mT).requires_grad_()
+    weights = attention(scoring, products)
+    torch.testing.assert_close(output, weights @ values, atol=1e-4, rtol=0)
+    added = weights @ values @ readout
+    assert found.energy == pytest.approx(added[:, 4:].square().sum().item() / TOKENS, rel=1e-4)
+
+    compressed = torch.ones(TOKENS, TOKENS).tril(-32) * (torch.arange(TOKENS) >= 4)
+    slopes = [torch.autograd.grad(x.sum(), products, retain_graph=True)[0] for x in added.unbind(2)]
+    stake = (torch.stack(slopes).square() * compressed).sum((0, 3))
+    exposure = (weights.square() * compressed).sum((1, 2))
+    metrics = (query * stake[..., None]).mT @ query, readout @ readout.mT * exposure[:, None, None]
+    for side, by_head in zip(found.statistics, metrics, strict=True):
+        expected = by_head.detach().unflatten(0, (len(key), -1)).sum(1) / TOKENS
+        assert (side.metric - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_a_shared_cache_is_weighed_for_all_its_readers():
+    (query, key, value), scoring = operands(), RULES["plain"]
+    own = record(Site(0, scoring, None), query, key, value)[1]
+    reader = record(Site(1, scoring, None, source=0), 2 * query.flip(0), key, value)[1]
+    shared, apart = weigh({0: own, 1: reader}), weigh({0: own, 1: reader._replace(source=None)})
+    assert list(shared) == [0]
+    for both, first, second in zip(shared[0], apart[0], apart[1], strict=True):
+        torch.testing.assert_close(both.metric, first.metric + second.metric)
+        torch.testing.assert_close(both.covariance, first.covariance)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_shards_join_into_the_whole_layer(replicas, monkeypatch):
+    monkeypatch.setattr(capture, "_QUERY_EMPHASIS", 1)
+    monkeypatch.setattr(capture, "_TOKEN_EMPHASIS", 0)
+    (query, key, value), site = operands(), Site(0, RULES["plain"], None)
+    shards = [
+        record(site, part, key[rank // replicas, None], value[rank // replicas, None])[1]
+        for rank, part in enumerate(query.chunk(2 * replicas))
+    ]
+    joined, whole = join_shards(shards, replicas), record(site, query, key, value)[1]
+    assert joined.energy == pytest.approx(whole.energy)
+    for ours, expected in zip(joined.statistics, whole.statistics, strict=True):
+        torch.testing.assert_close(vars(ours), vars(expected))
+
+
+def profile_of(site, *tensors):
+    return Profile(Identity("", {}), weigh({0: record(site, *tensors)[1]}))
+
+
+def test_a_shards_codecs_are_those_of_its_heads():
+    profile = profile_of(Site(0, RULES["plain"], None), *operands())
+    whole, part = (
+        fit_codecs(profile, PRESETS["tq3"], shard=s)[0] for s in (None, {0: slice(1, 2)})
+    )
+    assert part.layout == whole.layout
+    torch.testing.assert_close(part.keys.synthesis, whole.keys.synthesis[1:])
+
+
+def test_a_window_within_the_exact_tokens_still_gives_usable_codecs():
+    query, key, value = operands()
+    profile = profile_of(Site(0, Scoring(0.4, sliding_window=16), None), query, key, value)
+    codec = fit_codecs(profile, PRESETS["tq4"])[0].keys
+    assert (codec.decode(*codec.encode(key)) - key).norm() < 0.2 * key.norm()
+
+
+def test_latent_codecs_store_the_latent_once_beside_the_rope_key():
+    query, key, _ = operands(1, LATENT + DIM)
+    site = Site(0, Scoring(0.1), None, torch.randn(HEADS, LATENT, DIM))
+    profile = profile_of(site, query, key, key[..., :LATENT])
+    codecs = fit_codecs(profile, PRESETS["tq4"], latent=True)[0]
+    assert [segment.width for segment in codecs.keys.segments] == [LATENT, DIM]
+    assert codecs.layout.token_bytes == (LATENT + DIM) // 2 + 4
+    keys = codecs.keys.decode(*codecs.keys.encode(key))
+    assert (keys - key).norm() < 0.2 * key.norm()
+    latents = codecs.values.decode(*codecs.values.encode(key[..., :LATENT]))
+    torch.testing.assert_close(keys[..., :LATENT], latents, atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="not defined for MLA"):
+        fit_codecs(profile, PRESETS["paper-3.5"], latent=True)

@@ -1,0 +1,91 @@
+import pytest
+import torch
+from driving import DEVICE
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tq_cache import PRESETS, Preset
+from tq_cache.codecs import LayerCodecs
+from tq_cache.store import ROLLBACK_TOKENS, Store
+from tq_core import Segment, Statistics, fit_codec
+from tq_kernels import Scoring, twin
+
+DIM, SCALE, SLIDING = 32, 0.3, 150
+_EYE = torch.eye(DIM)[None]
+_CODEC = fit_codec(Statistics(torch.zeros(1, DIM), _EYE, _EYE), [Segment(DIM, 4)]).to(DEVICE)
+CODECS = {0: LayerCodecs(_CODEC, _CODEC)}
+
+
+def tokens(count, seed=0):
+    """Queries, keys and values."""
+    return torch.randn(3, count, 1, DIM, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
+
+
+def step(store, counts, inputs, keep_past=False):
+    store.begin(counts, keep_past)
+    output = store.attend(0, *inputs, SCALE)
+    store.commit()
+    return output
+
+
+@pytest.mark.parametrize("sliding_window", [None, SLIDING])
+def test_chunks_of_any_size_leave_the_same_tokens(sliding_window):
+    history, outputs = tokens(600), []
+    for chunk in 1, 7, 33, 512:
+        store = Store(CODECS, PRESETS["tq4"], sliding_window)
+        for part in history.split(chunk, 1):
+            step(store, [part.shape[1]], part)
+        outputs.append(step(store, [8], tokens(8, seed=1)))
+    for output in outputs[1:]:
+        torch.testing.assert_close(output, outputs[0])
+
+
+def test_every_length_past_the_window_and_two_pages_is_near_exact():
+    store, inputs = Store(CODECS, PRESETS["tq4"]), tokens(135)
+    found = torch.cat([step(store, [1], part) for part in inputs.split(1, 1)])[:, 0]
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        *inputs[:, :, 0], is_causal=True, scale=SCALE
+    )
+    errors = (found - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors[:36].max() < 1e-5 < errors[40:].min()
+    assert errors.max() < 0.4
+
+
+_MOVE = st.tuples(st.integers(0, 330), st.integers(0, 9), st.integers(0, 200), st.booleans())
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.lists(_MOVE, min_size=3, max_size=8))
+def test_wrapping_pages_equal_pages_that_keep_everything(moves):
+    """With no exact window, so that what is read depends on the pages alone."""
+    preset = Preset("bare", 4, window=1)
+    wrapping, whole = Store(CODECS, preset, SLIDING), Store(CODECS, preset)
+    for seed, (first, second, cropped, keep_past) in enumerate(moves):
+        counts = [first if seed % 3 else first % 9, second + 1]
+        inputs = tokens(sum(counts), seed)
+        whole.begin(counts)
+        expected, cache = torch.empty_like(inputs[0]), whole._with_room(0, inputs[1])
+        batch = whole._batch(expected.device, counts)
+        twin.attend(*inputs, cache, batch, Scoring(SCALE, SLIDING), expected)
+        whole.write(0, *inputs[1:])
+        whole.commit()
+        found = step(wrapping, counts, inputs, keep_past)
+        # The kernels round queries and weights, which the twin does not.
+        torch.testing.assert_close(found, expected, atol=0.04, rtol=0)
+        sure = counts if keep_past else [min(ROLLBACK_TOKENS, count) for count in counts]
+        assert wrapping.can_crop(sure)
+        lost = [min(cropped, count) for count in counts]
+        for store in (wrapping, whole) if wrapping.can_crop(lost) else ():
+            store.crop(lost)
+            store.select([1, 0])
+        assert len(wrapping._layers[0].pages) <= 2 * 4
+
+
+def test_several_readers_of_one_cache_see_the_same_history():
+    store = Store(CODECS, PRESETS["tq4"], SLIDING)
+    for seed, count in enumerate([300, 1, 50, 300, 1]):
+        inputs = tokens(count, seed)
+        store.begin([count])
+        first = store.attend(0, *inputs, SCALE, write=False)
+        torch.testing.assert_close(store.attend(0, *inputs, SCALE), first)
+        store.commit()
