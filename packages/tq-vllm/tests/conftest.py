@@ -72,13 +72,15 @@ def reference(tiny):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_starts():
-    """vLLM spends 10 seconds on a process for each new architecture, and 8 on collecting garbage."""
+    """vLLM spends ten seconds on a process for each new architecture, and eight on garbage."""
+    import natives
     from vllm.model_executor.models import registry
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
         if "TQ_VLLM_CPU" in os.environ:
             patch.setattr(gc, "collect", lambda generation=1, collect=gc.collect: collect(1))
+            natives.install(patch)
         yield
 
 

@@ -1,6 +1,16 @@
 import pytest
 import torch
-from driving import QUANTIZATION, STEPS, assert_no_leak, distance, generate, ruin_pages, scheduler, tokens
+from driving import (
+    QUANTIZATION,
+    STEPS,
+    assert_no_leak,
+    distance,
+    generate,
+    metric,
+    ruin_pages,
+    scheduler,
+    tokens,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
 
@@ -8,8 +18,6 @@ from tq_cache import PRESETS
 from tq_cache.hf import TurboQuantCache
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
 
 
 class TestOneEngine:
@@ -56,7 +64,7 @@ def test_preempted_requests_resume_correctly(engine, tiny, reference):
     limits = {"kv_cache_memory_bytes": 380_000, "max_model_len": 256}
     with engine(tiny, **limits) as llm:
         requests = generate(llm, [tokens(8, seed) for seed in range(4)], steps=70)
-        assert next(m for m in llm.get_metrics() if m.name == "vllm:num_preemptions").value > 0
+        assert metric(llm, "num_preemptions") > 0
         assert max(distance(request, reference) for request in requests) < QUANTIZATION
         assert_no_leak(llm)
 
@@ -112,7 +120,11 @@ def test_greedy_output_equals_transformers_while_the_window_covers_all(engine):
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     story = "The keeper climbed the stairs at dusk, trimmed the wick and noted the wind. " * 6
     prompts = [tokenizer.encode(text) for text in (story + "One night", "def quicksort(items):")]
-    limits = {"max_model_len": 1024, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": 64 << 20}
+    limits = {
+        "max_model_len": 1024,
+        "max_num_batched_tokens": 64,
+        "kv_cache_memory_bytes": 64 << 20,
+    }
     with engine(SMOLLM, {"window": 256}, skip_tokenizer_init=False, **limits) as llm:
         requests = generate(llm, prompts, steps=16, logprobs=None)
     for prompt, request in zip(prompts, requests, strict=True):

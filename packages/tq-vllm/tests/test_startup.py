@@ -1,22 +1,37 @@
 import json
+import logging
+import re
 import subprocess
 import sys
 
 import pytest
+from families import FAMILIES
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 
 from tq_cache import ProfileError
 
 
+def connector(name, **settings):
+    transfer = KVTransferConfig(
+        kv_connector=name, kv_role="kv_both", kv_connector_extra_config=settings
+    )
+    return {"kv_transfer_config": transfer}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ({"attention_backend": "FLEX_ATTENTION"}, "--attention-backend FLEX_ATTENTION"),
+        ({"block_size": 32}, "--block-size 32"),
+        ({"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
+        ({"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, "backend lmcache"),
+        (connector("NixlConnector"), "the KV connector NixlConnector.*--kv-offloading-size"),
         (
-            {"tensor_parallel_size": 2, "distributed_executor_backend": "mp"},
-            "--tensor-parallel-size",
+            connector("OffloadingConnector", spec_name="TieringOffloadingSpec"),
+            "offloading with Tier",
         ),
-        ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
-        ({"enable_lora": True}, "--enable-lora"),
+        ({"additional_config": {"turboquant": {"mode": "shadow"}}}, "mode must be one of hybrid,"),
         ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid"),
         ({"worker_cls": "my.Worker"}, "the worker my.Worker"),
         ({"additional_config": {"turboquant": {"widow": 8}}}, "unknown option 'widow'"),
@@ -34,9 +49,16 @@ def test_unsupported_settings_are_refused_before_any_engine_starts(tiny, argumen
 @pytest.mark.parametrize(
     ("kind", "settings", "arguments", "message"),
     [
-        ("mistral", {"sliding_window": 64}, {}, "sliding window"),
+        ("bloom", {}, {}, "ALiBi"),
         ("llama", {"head_dim": 24}, {}, "head_size"),
-        ("llama", {}, {"block_size": 128}, "--block-size 128"),
+        ("llama", {}, {"max_model_len": 64}, "would save nothing.*Raise --max-model-len"),
+        ("llama", {}, {"turboquant": {"window": 1024}}, "would save nothing"),
+        ("llama", {}, {"turboquant": {"skip_layers": [2]}}, "cannot skip layer 2"),
+        (
+            *FAMILIES["shared-kv"],
+            {"turboquant": {"skip_layers": [0]}},
+            "only one of layers 0 and 2",
+        ),
     ],
 )
 def test_unsupported_layers_are_refused(engine, save_model, kind, settings, arguments, message):
@@ -57,6 +79,17 @@ def test_a_named_profile_is_used_if_it_fits_and_refused_if_not(engine, tiny, tmp
     stale = engine(tiny, {"profile": str(path)}, max_model_len=512)
     with pytest.raises(ProfileError, match="max_model_len=1024, the model 512"), stale:
         pass
+
+
+def test_the_log_says_what_was_gained(engine, save_model, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    with engine(save_model(max_position_embeddings=2000), dtype="bfloat16") as llm:
+        held = llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
+    assert re.search(
+        r"tq4: 4\.25 bits per element.*Profile calibrated, and saved to /", caplog.text
+    )
+    gain = re.search(r"holds ([\d.]+) times the tokens of bfloat16", caplog.text)[1]
+    assert float(gain) == pytest.approx(held / ((8 << 20) / (2 * 2 * 128 * 2)), 0.01)
 
 
 ON_A_PRETEND_H100 = """

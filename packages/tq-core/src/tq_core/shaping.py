@@ -50,7 +50,10 @@ class Statistics:
 
     def cost(self) -> float:
         """What errors as large as the vectors would cost once they are balanced, over all heads."""
-        squares = torch.linalg.eigvals(self.covariance.double() @ self.metric.double()).real
+        # The symmetric form of `covariance @ metric`, whose solver converges on any input.
+        variances, axes = torch.linalg.eigh(self.covariance.double())
+        root = axes * variances.clamp_min(0).sqrt()[:, None]
+        squares = torch.linalg.eigvalsh(root.mT @ self.metric.double() @ root)
         return (squares.clamp_min(0).sqrt().sum(1).square().sum() / self.mean.shape[1]).item()
 
     @classmethod

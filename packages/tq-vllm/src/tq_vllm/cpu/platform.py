@@ -42,7 +42,8 @@ class InterpretedCpuPlatform(CpuPlatform):
         parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "tq_vllm.cpu.worker.InterpretedCpuWorker"
-        vllm_config.compilation_config.mode = CompilationMode.NONE
+        if vllm_config.compilation_config.mode == CompilationMode.VLLM_COMPILE:
+            vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
         # The base class moves a lone worker to its own process only in order to pin its threads,

@@ -1,0 +1,174 @@
+"""vLLM's engine features, each beside a compressed cache."""
+
+import json
+
+import pytest
+import torch
+from driving import (
+    ON_GPU,
+    QUANTIZATION,
+    VOCABULARY,
+    assert_no_leak,
+    distance,
+    fill_pool,
+    generate,
+    layers,
+    metric,
+    tokens,
+)
+from families import FAMILIES
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+
+from tq_vllm.compressor import Compressor
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_speculation_rolls_back_rejected_tokens(engine, save_model, tiny, reference, method):
+    def blur(model):
+        for weight in model.parameters():
+            weight += 0.01 * torch.randn_like(weight)
+
+    if method == "ngram":
+        draft = {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    else:
+        draft = {"model": save_model(adjust=blur)}
+    speculation = {"method": method, "num_speculative_tokens": 3, **draft}
+    # With a short window, tokens that replaced rejected ones are soon read from pages.
+    with engine(tiny, {"window": 4}, speculative_config=speculation) as llm:
+        requests = generate(llm, [tokens(440, 0), tokens(250, 1)], steps=14)
+        drafted = metric(llm, "spec_decode_num_draft_tokens")
+        accepted = metric(llm, "spec_decode_num_accepted_tokens")
+        assert drafted > accepted >= (method == "draft_model")
+        assert max(distance(request, reference) for request in requests) < QUANTIZATION
+        assert_no_leak(llm)
+
+
+def test_several_samples_of_one_prompt(engine, tiny, reference):
+    sampling = SamplingParams(n=3, seed=0, max_tokens=4, ignore_eos=True, logprobs=VOCABULARY)
+    with engine(tiny) as llm:
+        (request,) = llm.generate({"prompt_token_ids": tokens(300, 0)}, sampling)
+        assert_no_leak(llm)
+    samples = list(request.outputs)
+    assert len({tuple(sample.token_ids) for sample in samples}) == 3
+    for sample in samples:
+        request.outputs = [sample]
+        assert distance(request, reference) < QUANTIZATION
+
+
+@pytest.mark.parametrize(("family", "target"), [("sliding", "v_proj"), ("mla", "kv_b_proj")])
+def test_lora_and_base_requests_share_a_batch(engine, save_model, tmp_path, family, target):
+    kind, settings = FAMILIES[family]
+    folder = save_model(kind, **settings)
+    base, tuned = (AutoModelForCausalLM.from_pretrained(folder) for _ in "ab")
+    weights = {}
+    for name, linear in tuned.named_modules():
+        if name.endswith(target):
+            a, b = (
+                0.1 * torch.randn(8, linear.in_features),
+                0.2 * torch.randn(linear.out_features, 8),
+            )
+            weights |= {
+                f"base_model.model.{name}.lora_{n}.weight": x for n, x in (("A", a), ("B", b))
+            }
+            linear.weight.data += b @ a
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+    adapter = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": [target]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(adapter))
+    with engine(folder, dtype="float16", enable_lora=True, long_prefill_token_threshold=200) as llm:
+        loras = [LoRARequest("tuned", 1, str(tmp_path)), None]
+        adapted, plain = generate(llm, [tokens(300, 0)] * 2, steps=3, lora_request=loras)
+    assert distance(plain, base) < QUANTIZATION
+    assert distance(adapted, tuned) < QUANTIZATION
+    assert distance(adapted, base) > 2 * QUANTIZATION
+
+
+def test_sleep_may_discard_the_cache_but_weights_may_not_change(
+    engine, save_model, tiny, reference
+):
+    with engine(tiny, enable_sleep_mode=ON_GPU) as llm:
+        generate(llm, [tokens(300, 0)], steps=1)
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.collective_rpc("reload_weights")
+        fill_pool(llm, 0xFF)
+        (request,) = generate(llm, [tokens(300, 0)])
+        assert request.num_cached_tokens == 0
+        assert distance(request, reference) < QUANTIZATION
+        other = {"weights_path": save_model(initializer_range=0.2)}
+        with pytest.raises(ValueError, match="weights other than those it was calibrated on"):
+            llm.collective_rpc("reload_weights", kwargs=other)
+
+
+def test_blocks_of_several_pages_give_the_same_result(engine, tiny):
+    found = []
+    for size in 64, 192:
+        with engine(
+            tiny, kv_cache_dtype="tq3", block_size=size, long_prefill_token_threshold=200
+        ) as llm:
+            requests = generate(llm, [tokens(500, 0), tokens(190, 1)], steps=4)
+            found.append([request.outputs[0].cumulative_logprob for request in requests])
+    assert found[0] == pytest.approx(found[1], abs=1e-4)
+
+
+def test_skipped_layers_may_use_fp8(engine, tiny, reference):
+    with engine(tiny, {"skip_layers": [0], "skip_dtype": "fp8"}, dtype="float16") as llm:
+        first, second = (layers(llm)[f"model.layers.{n}.self_attn.attn"] for n in (0, 1))
+        assert (first.kv_cache_dtype, first.kv_cache.itemsize) == ("fp8", 1)
+        assert second.kv_cache_dtype == "tq4"
+        assert distance(generate(llm, [tokens(400, 0)])[0], reference) < QUANTIZATION
+        # Kernels for other caches load it and mask it by multiplying, so it must hold no NaN.
+        assert not first.kv_cache[0].any()
+
+
+def test_offloaded_pages_come_back_with_their_sinks(engine, save_model):
+    kind, settings = FAMILIES["gemma3"]
+    folder = save_model(kind, **settings)
+    reference = AutoModelForCausalLM.from_pretrained(folder)
+    with engine(folder, kv_offloading_size=0.01, enable_prefix_caching=True) as llm:
+        (first,) = generate(llm, [tokens(600, 0)], steps=3)
+        assert llm.reset_prefix_cache()
+        fill_pool(llm, 0xFF)
+        (second,) = generate(llm, [tokens(600, 0)], steps=3)
+        assert (first.num_cached_tokens, second.num_cached_tokens) == (0, 512)
+        assert distance(second, reference) < QUANTIZATION
+
+
+def test_a_step_can_be_replayed_with_other_requests(engine, tiny, reference, monkeypatch):
+    """As a CUDA graph would: a decode step's batches are those of the first step of its shape."""
+    captured, replays, usual = {}, [], Compressor.parts
+
+    def parts(self):
+        fresh = usual(self)
+        if not fresh or not all(part.decodes for part in fresh):
+            return fresh
+        shape = (
+            self.layer.number,
+            fresh[0].batch.size,
+            fresh[0].rows.stop,
+            fresh[0].batch.max_query_len,
+        )
+        replays.extend([shape[-1]] * (shape in captured))
+        return captured.setdefault(shape, fresh)
+
+    monkeypatch.setattr(Compressor, "parts", parts)
+    speculation = {"method": "draft_model", "model": tiny, "num_speculative_tokens": 3}
+    with engine(tiny, speculative_config=speculation, block_size=128) as llm:
+        for lengths in (5, 60), (380, 250):
+            requests = generate(llm, [tokens(n, seed=n) for n in lengths], steps=9)
+            assert max(distance(request, reference) for request in requests) < QUANTIZATION
+    assert ON_GPU or 4 in replays
+
+
+@pytest.mark.parametrize("family", ["mla", "shared-kv"])
+def test_torch_compile_traces_around_the_cache(engine, save_model, family):
+    kind, settings = FAMILIES[family]
+    folder, graphs = save_model(kind, **settings), torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    compiled = {} if ON_GPU else {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager"}
+    with engine(folder, compilation_config=compiled, long_prefill_token_threshold=200) as llm:
+        (request,) = generate(llm, [tokens(300, 0)], steps=3)
+    assert ON_GPU or graphs["unique_graphs"] > before
+    assert 1e-3 < distance(request, AutoModelForCausalLM.from_pretrained(folder)) < QUANTIZATION
