@@ -28,6 +28,7 @@ if sys.argv[1] == "serve":
     worker = subprocess.Popen(["sleep", "60"])
     with Path("pids").open("a") as file:
         print(os.getpid(), worker.pid, file=file)
+    print("WARNING 01-01 this may lead to OSError: too many files", flush=True)
     if dtype == "fp8":
         sys.exit("ValueError: no FP8 here")
     print("GPU KV cache size: 12,345 tokens", flush=True)

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -13,10 +14,8 @@ TEXT = "Crème brûlée, [red]twice[/red].\n" * 40
 
 
 def table(output):
-    rows = [
-        line.replace(",", "").strip("│ ").split("│") for line in output.splitlines() if "│" in line
-    ]
-    return {row[0].split()[0]: [float(cell.strip(" %")) for cell in row[1:5]] for row in rows}
+    rows = re.findall(r"^(\w+)(?: \(simulated\))? +(\d.*)%", output.replace(",", ""), re.MULTILINE)
+    return {name: list(map(float, cells.split())) for name, cells in rows}
 
 
 def test_on_a_real_model_tq4_is_smaller_and_closer_to_exact_than_fp8(tq):

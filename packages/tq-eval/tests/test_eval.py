@@ -20,7 +20,7 @@ def test_fidelity_falls_with_the_bits_and_fp8_is_always_there(tq, tiny):
     presets = "--preset", "tq4", "--preset", "tq2"
     result = tq("eval", "--model", tiny, "--task", "text", *SHORT, *presets, "--json", "out.json")
     assert result.exit_code == 0, result.output
-    assert "fp8 (simulated)" in result.stdout
+    assert "(simulated)" in result.stdout
     written = json.loads(Path("out.json").read_text())
     rows = {row["cache"]: row for row in written["fidelity"]}
     assert list(rows) == ["exact", "fp8", "tq4", "tq2"]

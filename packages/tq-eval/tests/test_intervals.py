@@ -29,6 +29,10 @@ def test_correlated_tokens_cover_the_truth():
     assert 0.9 < coverage(intervals.per_token, draw, 0) < 0.98
 
 
+def test_skewed_values_cover_the_truth():
+    assert coverage(intervals.per_token_skewed, lambda r: r.gamma(0.1, size=128), 0.1) > 0.9
+
+
 def test_a_few_equal_results_prove_little():
     assert intervals.score([1] * 10) == pytest.approx((1, 0.674, 1), abs=1e-3)
     assert intervals.score_change([0] * 10) == pytest.approx((0, -0.231, 0.231), abs=1e-3)

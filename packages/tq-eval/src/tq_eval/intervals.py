@@ -19,12 +19,21 @@ class Estimate(NamedTuple):
         return Estimate(*(math.exp(min(x, 700)) for x in self))
 
 
-def per_token(values: Sequence[float], least: float = -math.inf) -> Estimate:
+def per_token(values: Sequence[float]) -> Estimate:
     """Student's interval over the means of blocks, since neighbouring tokens are correlated."""
     blocks = np.array_split(np.asarray(values), max(2, len(values) // BLOCK_TOKENS))
     mean, error = float(np.mean(values)), stats.sem([block.mean() for block in blocks])
     radius = float(stats.t.ppf(0.975, len(blocks) - 1) * error)
-    return Estimate(mean, max(least, mean - radius), mean + radius)
+    return Estimate(mean, mean - radius, mean + radius)
+
+
+def per_token_skewed(values: Sequence[float]) -> Estimate:
+    """The same on a log scale, for positive values whose mean comes from a few large ones."""
+    mean, _, high = per_token(values)
+    if mean <= 0:
+        return Estimate(0, 0, 0)
+    factor = math.exp((high - mean) / mean)
+    return Estimate(mean, mean / factor, mean * factor)
 
 
 def score(values: Sequence[float]) -> Estimate:

@@ -69,9 +69,9 @@ def fidelity(results: Results) -> Iterator[Fidelity]:
                 cache,
                 tokens=len(_values(pairs, "kl")),
                 bits=fmean(sample.bits or 0 for sample, _ in pairs),
-                kl=intervals.per_token(_values(pairs, "kl"), least=0),
+                kl=intervals.per_token_skewed(_values(pairs, "kl")),
                 top1=intervals.score(_values(pairs, "top1")),
-                perplexity=intervals.per_token(_values(pairs, "nll"), least=0).exp(),
+                perplexity=intervals.per_token(_values(pairs, "nll")).exp(),
                 perplexity_ratio=intervals.per_token(_differences(pairs, "nll")).exp(),
             )
 

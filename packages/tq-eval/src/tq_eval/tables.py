@@ -31,7 +31,7 @@ def _fidelity(results: Results) -> Iterator[Table]:
                     _cell(change, "+.1f", "%", 100),
                 )
             )
-            name = label(row.cache, results.header.engine)
+            name = label(row.cache, results.header.engine).replace(" ", "\n")
             rows.append([name, f"{row.bits:.2f}", kl, top1, f"{row.perplexity.mean:.4g}", against])
             counts.add(row.tokens)
         caption = (

@@ -1,8 +1,9 @@
 """Tables on standard output; progress and notes on standard error."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import rich.box
 import rich.table
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -10,11 +11,17 @@ from rich.text import Text
 
 MISSING = "-"
 
+_COMPACT: dict[str, Any] = {
+    "box": rich.box.SIMPLE_HEAD,
+    "padding": (0, 1, 0, 0),
+    "show_edge": False,
+    "title_justify": "left",
+}
 _stderr = Console(stderr=True, highlight=False)
 
 
 class Table(NamedTuple):
-    """Plain text, for the terminal or a page. A second line in a cell is its interval."""
+    """Plain text, for the terminal or a page. A cell's second line is a remark on its first."""
 
     title: str
     headings: list[str]
@@ -38,7 +45,7 @@ def progress_bars() -> Progress:
 def show(tables: Iterable[Table]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     for table in tables:
-        drawn = rich.table.Table(title=table.title, title_justify="left")
+        drawn = rich.table.Table(title=table.title, **_COMPACT)
         for heading in table.headings:
             drawn.add_column(heading, justify="right" if drawn.columns else "left", overflow="fold")
         for row in table.rows:

@@ -35,6 +35,7 @@ class Child:
     def failure(self) -> Failure:
         """The first exception in the log: later ones only say that the engine has died."""
         plain = re.sub(r"\x1b\[[\d;]*m", "", self.output())
+        plain = re.sub(r"(?m)^.*\b(DEBUG|INFO|WARNING) .*\n", "", plain)
         named = re.search(r"\b(?:\w*(?:Error|Exception)|error): .+(?:\n +Value error, .+)?", plain)
         cause = " ".join(named[0].split())[:400] if named else f"exit {self.process.poll()}"
         return Failure(f"{self.name}: {cause} (see {self.log.name})")

@@ -90,7 +90,7 @@ def _draw_fidelity(axes: Any, rows: list[summary.Fidelity], index: int) -> Any:
     axes.set_yscale("log")
     rows = sorted(rows, key=lambda row: row.bits)
     for row in rows:
-        axes.vlines(row.bits, max(row.kl.low, _SMALLEST_KL), row.kl.high, color=colour, alpha=0.4)
+        axes.vlines(row.bits, row.kl.low, row.kl.high, color=colour, alpha=0.4)
         axes.plot(row.bits, max(row.kl.mean, _SMALLEST_KL), marker, color=colour)
         if row.cache == FP8:
             axes.axhline(row.kl.mean, color=colour, linestyle="--", linewidth=0.8)
