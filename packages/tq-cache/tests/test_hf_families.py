@@ -139,6 +139,18 @@ def test_recurrent_state_is_untouched_copied_counted_and_reset(make_family, ids)
     assert torch.equal(feed(model, doubled, ids[:, :100], 50), first)
 
 
+def test_a_convolution_is_cropped_only_as_far_as_it_was_recorded(make_family, ids):
+    model = make_family("lfm2")
+    cache = TurboQuantCache(model, window=EVERYTHING)
+    feed(model, cache, ids[:1, :50])
+    cache.activate_past_recording()
+    feed(model, cache, ids[1:2, :5])
+    with pytest.raises(ValueError, match="cannot crop 6 tokens"):
+        cache.crop(-6)
+    cache.crop(-5)
+    assert error(feed(model, cache, ids[:1, 50:53]), model(ids[:1, :53]).logits[:, 50:]) < 1e-4
+
+
 @pytest.mark.parametrize("kind", ["lfm2", "mistral"])
 def test_an_interrupted_step_that_cannot_be_undone_is_reported(make_family, ids, kind):
     def interrupt(*_):
@@ -172,6 +184,9 @@ def test_phi_3_keeps_the_cache_for_a_prompt_beyond_its_original_length(make_mode
         ("llama4_text", {"intermediate_size_mlp": 16, "num_local_experts": 2}, "chunked_attention"),
         ("deepseek_v32", FAMILIES["deepseek_v3"], "layers of type"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "masks other than causal"),
+        ("llama", {"sliding_window": 64}, "whose mask ignores it"),
+        ("recurrent_gemma", {"num_hidden_layers": 3}, "state outside the cache"),
+        ("diffllama", {}, "transform their cached keys or values"),
         ("mamba", {}, "no KV cache"),
         ("bloom", {}, "cannot be replaced"),
         ("llama", {"head_dim": 24}, "multiple of 16"),

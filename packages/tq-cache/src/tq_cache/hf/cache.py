@@ -146,26 +146,26 @@ class TurboQuantCache(Cache, RoutedCache):
         """Raises `ValueError`, and changes nothing, if some layer cannot go back that far."""
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes a negative count of tokens, not {tokens_to_remove}")
-        if not self._padding.length:
+        if not (length := self._padding.length):
             return
-        columns = min(-int(tokens_to_remove), self._padding.length)
+        columns = min(-int(tokens_to_remove), length)
         counts, keeps_past = self._padding.real_counts(columns, self.batch_size), self._keeps_past()
         if not columns and not keeps_past:
             return
-        if columns == self._padding.length and not keeps_past:
+        if columns == length and not keeps_past:
             self.reset()
             return
-        stateful = [layer for layer in self._recurrent if held_tensors(layer)]
+        others = [*filter(held_tensors, self._recurrent), *self._exact.values()]
         if not (
             all(store.can_crop(counts) for store in self._stores.values())
-            and all(can_crop(layer, columns) for layer in (*self._exact.values(), *stateful))
+            and all(can_crop(layer, columns, length) for layer in others)
         ):
             raise ValueError(
                 f"cannot crop {columns} tokens: a sliding-window or recurrent layer no longer "
                 "holds what came before them. Call activate_past_recording() before feeding "
                 "tokens that may be cropped, or keep a copy.deepcopy of the cache."
             )
-        for layer in *stateful, *self._exact.values():
+        for layer in others:
             layer.crop(-columns)
         for store in self._stores.values():
             store.crop(counts)

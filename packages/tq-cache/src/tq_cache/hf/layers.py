@@ -84,13 +84,24 @@ def held_tensors(layer: Any) -> list[torch.Tensor]:
     return [tensor for group in groups for tensor in group if tensor is not None]
 
 
-def can_crop(layer: Any, columns: int) -> bool:
-    """Whether an exact or recurrent layer can go back. It may not say so itself."""
+def can_crop(layer: Any, columns: int, length: int) -> bool:
+    """Whether an exact or recurrent layer that was fed `length` columns can undo the last ones.
+
+    Its own `crop` does not always check.
+    """
+
+    def is_enough(held: int, needed: int) -> bool:
+        return held - columns >= min(needed, length - columns)
+
     if is_recurrent(layer):
         history = getattr(layer, "recurrent_states_history", {})
-        states = (i for i, state in layer.recurrent_states.items() if state is not None)
-        return layer.record_past and all(len(history.get(i, ())) >= columns for i in states)
-    if not layer.is_sliding or (length := layer.get_seq_length()) < layer.sliding_window:
+        states = [i for i, state in layer.recurrent_states.items() if state is not None]
+        inputs = {i: x.shape[-1] for i, x in layer.conv_states.items() if x is not None}
+        return (
+            layer.record_past
+            and all(len(history.get(i, ())) >= columns for i in states)
+            and all(is_enough(held, layer.conv_kernel_size[i]) for i, held in inputs.items())
+        )
+    if not layer.is_sliding or length < layer.sliding_window:
         return True
-    held = layer.keys.shape[-2]
-    return layer.record_past and (held == length or held - columns >= layer.sliding_window - 1)
+    return layer.record_past and is_enough(layer.keys.shape[-2], layer.sliding_window - 1)

@@ -53,7 +53,10 @@ class Step:
     def attend(self, call: Call) -> torch.Tensor:
         layer = next(self._pending, None)
         if layer is None or layer.source not in self.offers:
-            raise UnsupportedError("a forward pass that leaves out layers, or their cache")
+            raise UnsupportedError(
+                "a forward pass whose layers do not all write to it",
+                "pass it as cache= if the model takes that, and leave use_cache on",
+            )
         offer = self.offers.pop(layer.source) if layer.is_last_reader else self.offers[layer.source]
         if layer.source in self._exact:
             return _attend_exactly(call, self._visible(call, layer.sliding_window))

@@ -4,20 +4,21 @@ Whatever is unsupported shows here, and so is refused when the cache is made.
 """
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache
+from transformers.cache_utils import CacheLayerMixin
 
 from tq_cache.hf.latent import Expansion
+from tq_cache.hf.layers import held_tensors
 from tq_cache.hf.masks import is_spelled_out, sliding_window
 from tq_cache.hf.routing import Call, UnsupportedError, routed
 
-_LAYER_TYPES = {
-    *("full_attention", "sliding_attention", "hybrid", "hybrid_sliding"),
-    *("linear_attention", "conv", "moe", "mlp"),
-}
+_RECURRENT_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp", *_RECURRENT_TYPES}
 _HARMLESS_TENSORS = {"position_ids", "cache_position"}
 _TOKENS = 4
 
@@ -49,7 +50,7 @@ class Attention(NamedTuple):
         return output if self.expansion is None else self.expansion.expand(output)
 
 
-class _Tap(DynamicCache):
+class Tap(DynamicCache):
     """Notes keys and values instead of keeping them. Recurrent layers use it as usual."""
 
     def __init__(self, config: Any) -> None:
@@ -70,10 +71,10 @@ def watch(
     ids: torch.Tensor,
     positions: torch.Tensor,
     attend: Callable[[Call, Offers], torch.Tensor],
-) -> Offers:
+) -> Tap:
     """Run the decoder in evaluation mode, with `attend` as its attention."""
-    tap, device = _Tap(decoder.config), decoder.device
-    keyword = "cache" if "cache" in inspect.signature(decoder.forward).parameters else None
+    tap, device = Tap(decoder.config), decoder.device
+    parameters = inspect.signature(decoder.forward).parameters
     training = [module for module in decoder.modules() if module.training]
     try:
         decoder.eval()
@@ -83,12 +84,12 @@ def watch(
                 attention_mask=torch.ones_like(ids, device=device),
                 position_ids=positions.to(device),
                 use_cache=True,
-                **{keyword or "past_key_values": tap},
+                **{"cache" if "cache" in parameters else "past_key_values": tap},
             )
     finally:
         for module in training:
             module.training = True
-    return tap.offers
+    return tap
 
 
 def survey(model: Any) -> list[Attention]:
@@ -98,8 +99,6 @@ def survey(model: Any) -> list[Attention]:
         raise UnsupportedError("encoder-decoder models")
     if others := set(getattr(decoder.config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise UnsupportedError(f"layers of type {', '.join(sorted(others))}")
-    if getattr(decoder.config, "cross_attention_layers", None):
-        raise UnsupportedError("cross-attention")
     found: list[Attention] = []
 
     def attend(call: Call, offers: Offers) -> torch.Tensor:
@@ -109,7 +108,7 @@ def survey(model: Any) -> list[Attention]:
 
     positions = torch.arange(_TOKENS)[None]
     try:
-        offers = watch(decoder, positions + 3, positions, attend)
+        tap = watch(decoder, positions + 3, positions, attend)
     except (UnsupportedError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -117,11 +116,32 @@ def survey(model: Any) -> list[Attention]:
             f"{name}, whose attention or cache cannot be replaced ({error!r})"
         ) from error
     last_readers = {layer.source: layer.number for layer in found}
-    if offers.keys() - last_readers.keys():
+    if tap.offers.keys() - last_readers.keys():
         raise UnsupportedError(f"{name}, whose attention cannot be replaced")
     if not found:
         raise UnsupportedError(f"{name}, which has no KV cache to compress", "pass it no cache")
+    _check_usual_cache(decoder.config, tap.layers, found)
     return [x._replace(is_last_reader=last_readers[x.source] == x.number) for x in found]
+
+
+def _check_usual_cache(config: Any, usual: list[Any], found: list[Attention]) -> None:
+    """Some rules show only in the cache that the model would make for itself."""
+    by_number = {x.number: x for x in found}
+    expected = {n for n, layer in enumerate(usual) if isinstance(layer, CacheLayerMixin)}
+    types = enumerate(getattr(config, "layer_types", None) or ())
+    unused = {n for n, kind in types if kind in _RECURRENT_TYPES and not held_tensors(usual[n])}
+    if odd := unused | (expected - by_number.keys()) | ({x.source for x in found} - expected):
+        raise UnsupportedError(
+            f"cross-attention, or state outside the cache, as in layer {min(odd)}"
+        )
+    for number in expected:
+        window = getattr(usual[number], "sliding_window", None)
+        reach = getattr(config, "max_position_embeddings", None) or math.inf
+        if window and window < reach and window != by_number[number].sliding_window:
+            raise UnsupportedError(
+                f"sliding_window={window} in the config of a model whose mask ignores it",
+                "set it to None if the model attends to all tokens",
+            )
 
 
 def _describe(call: Call, offers: Offers, earlier: list[Attention]) -> Attention:
