@@ -61,6 +61,14 @@ FAMILIES = {
     "gemma2": {**_ALTERNATING, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 8},
     "gemma3_text": {**_ALTERNATING, "query_pre_attn_scalar": 32},
     "gpt_oss": {**_ALTERNATING, "num_local_experts": 2, "num_experts_per_tok": 2},
+    # Keys and values of different sizes
+    "mimo_v2_flash": {
+        **_ALTERNATING,
+        "head_dim": 192,
+        "v_head_dim": 128,
+        "num_key_value_heads": 1,
+        "mlp_layer_types": ["dense"] * 2,
+    },
     # Shared caches. Gemma 4 also mixes two head sizes.
     "gemma3n_text": {**_SHARED, "laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4},
     "gemma4_text": {**_SHARED, "global_head_dim": 64},

@@ -40,6 +40,17 @@ def test_outlier_key_channels_cost_nothing(make_model, ids):
     assert late_error(wild, ids) < 1.15 * late_error(plain, ids)
 
 
+@pytest.mark.parametrize("gain", [1.25e5, 1e-8])
+def test_huge_tiny_and_zero_values_cost_nothing(make_model, ids, gain):
+    plain, wild = (make_model(max_position_embeddings=512) for _ in range(2))
+    for usual, scaled in zip(plain.model.layers, wild.model.layers, strict=True):
+        for attention in usual.self_attn, scaled.self_attn:
+            attention.v_proj.weight[32:] = 0
+        scaled.self_attn.v_proj.weight *= gain
+        scaled.self_attn.o_proj.weight /= gain
+    assert late_error(wild, ids) < 1.15 * late_error(plain, ids)
+
+
 @pytest.mark.parametrize("first_position", [0, 100_000])
 def test_a_key_bias_of_norm_600_through_rope_costs_little(make_model, ids, first_position):
     """As in Qwen2, the bias sits in a slowly turning pair of channels that queries barely use."""

@@ -90,6 +90,12 @@ def test_a_sliding_window_holds_less_than_the_usual_cache_at_any_length(make_fam
     assert sizes[0] < share * sum(x.keys.nbytes + x.values.nbytes for x in reference.layers)
 
 
+def test_the_baseline_presets_slide_too(make_family, ids):
+    model = make_family("mistral", head_dim=64)
+    cache = TurboQuantCache(model, "paper-3.5")
+    assert error(decoded(model, cache, ids[:1]), model(ids[:1]).logits[:, -16:]) < 0.6
+
+
 def test_a_sliding_window_is_cropped_as_far_as_it_was_recorded(make_family, ids):
     model = make_family("mistral")
     cache = TurboQuantCache(model)
@@ -116,6 +122,13 @@ def test_mla_of_deepseeks_size_holds_under_a_third_of_bf16(make_family, ids):
 def test_a_shared_cache_is_held_once_and_at_each_layers_head_size(make_family):
     codecs = TurboQuantCache(make_family("gemma4_text"))._codecs
     assert {number: layer.keys.dim for number, layer in codecs.items()} == {0: 32, 1: 64}
+
+
+@pytest.mark.usefixtures("compress_every_window")
+def test_a_chunk_overwrites_a_shared_window_only_after_its_last_reader(make_family, ids):
+    model = make_family("gemma3n_text")
+    cache = TurboQuantCache(model, window=EVERYTHING)
+    assert error(feed(model, cache, ids[:1], 200), model(ids[:1]).logits) < 1e-4
 
 
 def test_recurrent_state_is_untouched_copied_counted_and_reset(make_family, ids):

@@ -16,6 +16,14 @@ _CODEC = fit_codec(Statistics(torch.zeros(1, DIM), _EYE, _EYE), [Segment(DIM, 4)
 CODECS = {0: LayerCodecs(_CODEC, _CODEC)}
 
 
+@pytest.fixture(autouse=True)
+def unused_memory_is_nan():
+    """In this mode `empty` gives NaN, and bytes of 255, which are NaN as scales."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def tokens(count, seed=0):
     """Queries, keys and values."""
     return torch.randn(3, count, 1, DIM, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
