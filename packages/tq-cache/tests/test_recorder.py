@@ -85,16 +85,13 @@ def test_a_shared_cache_is_weighed_for_all_its_readers():
         torch.testing.assert_close(both.covariance, first.covariance)
 
 
-@pytest.mark.parametrize("replicas", [1, 2])
-def test_shards_join_into_the_whole_layer(replicas, monkeypatch):
-    monkeypatch.setattr(capture, "_QUERY_EMPHASIS", 1)
-    monkeypatch.setattr(capture, "_TOKEN_EMPHASIS", 0)
+def test_shards_join_into_the_whole_layer():
     (query, key, value), site = operands(), Site(0, RULES["plain"], None)
     shards = [
-        record(site, part, key[rank // replicas, None], value[rank // replicas, None])[1]
-        for rank, part in enumerate(query.chunk(2 * replicas))
+        record(site, part, key[rank, None], value[rank, None])[1]
+        for rank, part in enumerate(query.chunk(2))
     ]
-    joined, whole = join_shards(shards, replicas), record(site, query, key, value)[1]
+    joined, whole = join_shards(shards), record(site, query, key, value)[1]
     assert joined.energy == pytest.approx(whole.energy)
     for ours, expected in zip(joined.statistics, whole.statistics, strict=True):
         torch.testing.assert_close(vars(ours), vars(expected))

@@ -79,7 +79,9 @@ def quick_starts():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
         if "TQ_VLLM_CPU" in os.environ:
-            patch.setattr(gc, "collect", lambda generation=1, collect=gc.collect: collect(1))
+            patch.setattr(
+                gc, "collect", lambda generation=1, collect=gc.collect: collect(generation)
+            )
             natives.install(patch)
         yield
 

@@ -126,6 +126,9 @@ def install(patch):
         (CPUWNA16LinearKernel, "apply_weights", int4_linear),
         (ChunkGatedDeltaRule, "forward_native", delta_rule),
         (CPUOffloadingSpec, "get_worker", lambda *_: Offloader()),
+        # These would choose yet other native kernels.
+        (torch.cpu, "_is_amx_tile_supported", lambda: False),
+        (torch.cpu, "_is_avx512_bf16_supported", lambda: False),
         # Triton's interpreter does not see through this alias.
         (fused_recurrent, "exp", lambda x: tl.exp(x)),
     ):

@@ -3,18 +3,20 @@
 The models are as narrow as may be, since only the shapes of their caches matter.
 """
 
-
 import pytest
 import torch
-from families import MLA
+from families import FAMILIES, MLA
+from transformers import AutoConfig
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 from tq_cache.profile import LayerStatistics, Profile
 from tq_core import Statistics
+from tq_eval.planning.capacity import Planner
+from tq_eval.planning.shapes import cache_shapes
 
-MEMORY = 40 << 30
+MEMORY, STEP_TOKENS, CONTEXTS = 40 << 30, 2048, (1024, 32768, 131072)
 SHAPES = {
     "Llama-3.1-8B": (
         "llama",
@@ -48,6 +50,8 @@ SHAPES = {
             "mamba_ssm_dtype": "float32",
         },
     ),
+    "mamba2": FAMILIES["mamba2"],
+    "convolution": FAMILIES["convolution"],
     "Gemma-3-12B": (
         "gemma3_text",
         {
@@ -68,7 +72,9 @@ def uneven_profile(runner, layers, identity, *_):
         return Statistics(torch.zeros(like.shape[1:]), eye, cost * eye)
 
     found = {
-        number: LayerStatistics(*(statistics(x, 2.0 ** (number % 5)) for x in layer.empty(1, "cpu")[1:]))
+        number: LayerStatistics(
+            *(statistics(x, 3.0 ** (number % 6)) for x in layer.empty(1, "cpu")[1:])
+        )
         for number, layer in layers.items()
     }
     return Profile(identity, found), "made up"
@@ -80,26 +86,20 @@ def capacity(engine, monkeypatch):
     monkeypatch.setattr("tq_vllm.worker.find_profile", uneven_profile)
     monkeypatch.setattr(VllmConfig, "max_concurrent_batches", 2)
 
-    def measure(folder, dtype, contexts):
+    def measure(folder, dtype):
         settings = {
-            "dtype": "float16",
+            "dtype": "bfloat16",
             "max_model_len": 2048,
-            "max_num_batched_tokens": 2048,
+            "max_num_batched_tokens": STEP_TOKENS,
             "kv_cache_memory_bytes": 1 << 29,
         }
         with engine(folder, kv_cache_dtype=dtype, **settings) as llm:
             config, core = llm.llm_engine.vllm_config, llm.llm_engine.engine_core.engine_core
-            layers, held = core.model_executor.get_kv_cache_layer_configs(), []
-            for config.model_config.max_model_len in contexts:
+            layers, held = core.model_executor.get_kv_cache_layer_configs(), {}
+            for config.model_config.max_model_len in CONTEXTS:
                 groups = get_global_kv_cache_groups(config, layers)
                 plan, _ = plan_kv_cache(config, layers, [MEMORY], groups)
-                held.append(get_kv_cache_capacity(config, plan)[0])
-                print(
-                    dtype,
-                    len(groups),
-                    [g.block_size for g in groups][:9],
-                    file=open("/tmp/res.txt", "a"),
-                )
+                held[config.model_config.max_model_len], _ = get_kv_cache_capacity(config, plan)
         return held
 
     return measure
@@ -110,25 +110,22 @@ def capacity(engine, monkeypatch):
     [
         ("Llama-3.1-8B", {"tq4": 3.7, "tq3": 4.8, "tq2": 7}),
         ("DeepSeek-V2-Lite", {"tq4": 3.3}),
-        ("Qwen3.5-9B", {"tq4": 2.5}),
-        ("Gemma-3-12B", {"tq4": 3.3}),
+        ("Qwen3.5-9B", {"tq4": 2.7}),
+        ("Gemma-3-12B", {"tq3": 4.8}),
+        ("mamba2", {"tq4": 3.3}),
+        ("convolution", {"tq4": 3.3}),
     ],
 )
-def test_capacity_at_32k(capacity, save_model, model, targets):
+def test_capacity_meets_its_target_and_tq_plan_foresees_it(capacity, save_model, model, targets):
     kind, settings = SHAPES[model]
-    folder, contexts = (
-        save_model(kind, max_position_embeddings=1 << 17, **settings),
-        (1024, 32768, 131072),
-    )
-    uncompressed = capacity(folder, "auto", contexts)
-    for preset, target in targets.items():
-        gains = [
-            a / b for a, b in zip(capacity(folder, preset, contexts), uncompressed, strict=True)
-        ]
-        print(
-            model,
-            preset,
-            *(f"{n:,}: {gain:.2f}x" for n, gain in zip(contexts, gains, strict=True)),
-            file=open("/tmp/res.txt", "a"),
-        )
-        assert gains[1] >= target
+    folder = save_model(kind, max_position_embeddings=max(CONTEXTS), **settings)
+    planner = Planner(cache_shapes(AutoConfig.from_pretrained(folder)), STEP_TOKENS)
+    rivals = ["bf16", "fp8"] if "Qwen" in model else ["bf16"]
+    held = {name: capacity(folder, name.replace("bf16", "auto")) for name in (*rivals, *targets)}
+    for cache, tokens in held.items():
+        gains = {n: tokens[n] / held["bf16"][n] for n in CONTEXTS}
+        print(model, cache, *(f"{n:,}: {gain:.2f}x" for n, gain in gains.items()))
+        assert gains[32768] >= targets.get(cache, 1)
+        # The plan leaves out vLLM's padding of the rivals' blocks, which shows in short requests.
+        for n in CONTEXTS[cache in rivals :]:
+            assert MEMORY / planner.request_bytes(cache, n) * n == pytest.approx(tokens[n], 0.04)

@@ -159,7 +159,7 @@ def test_an_image_under_multimodal_rope_is_read_from_pages(engine, tmp_path):
         Image.fromarray(torch.randint(256, (224, 224, 3), dtype=torch.uint8).numpy()) for _ in "ab"
     )
     prompt = "".join([*marks[:3], *(words[max(t, 4)] for t in tokens(100, 0))])
-    limits = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "long_prefill_token_threshold": 100}
+    limits = {"limit_mm_per_prompt": {"image": 1, "video": 0}, "max_num_batched_tokens": 128}
     with engine(str(tmp_path), skip_tokenizer_init=False, **limits) as llm:
         (request,) = llm.generate(
             {"prompt": prompt, "multi_modal_data": {"image": seen}},

@@ -17,27 +17,44 @@ from driving import (
     tokens,
 )
 from families import FAMILIES
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
 
 from tq_vllm.compressor import Compressor
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
-def test_speculation_rolls_back_rejected_tokens(engine, save_model, tiny, reference, method):
+def eagle_head(folder):
+    weights = load_file(f"{folder}/model.safetensors")
+    weights = {name.removeprefix("model."): x for name, x in weights.items() if ".layers." in name}
+    del weights["layers.0.input_layernorm.weight"]
+    save_file(weights | {"fc.weight": 0.1 * torch.randn(64, 128)}, f"{folder}/model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("mla", "ngram"), ("sliding", "draft_model"), ("sliding", "eagle")],
+)
+def test_speculation_rolls_back_rejected_tokens(engine, save_model, family, method):
     def blur(model):
         for weight in model.parameters():
             weight += 0.01 * torch.randn_like(weight)
 
+    kind, settings = FAMILIES[family]
+    folder = save_model(kind, **settings)
+    reference = AutoModelForCausalLM.from_pretrained(folder)
     if method == "ngram":
         draft = {"prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    elif method == "eagle":
+        draft = {"model": eagle_head(save_model(num_hidden_layers=1))}
     else:
-        draft = {"model": save_model(adjust=blur)}
+        draft = {"model": save_model(kind, adjust=blur, **settings)}
     speculation = {"method": method, "num_speculative_tokens": 3, **draft}
     # With a short window, tokens that replaced rejected ones are soon read from pages.
-    with engine(tiny, {"window": 4}, speculative_config=speculation) as llm:
+    with engine(folder, {"window": 4}, speculative_config=speculation) as llm:
         requests = generate(llm, [tokens(440, 0), tokens(250, 1)], steps=14)
         drafted = metric(llm, "spec_decode_num_draft_tokens")
         accepted = metric(llm, "spec_decode_num_accepted_tokens")
@@ -46,8 +63,21 @@ def test_speculation_rolls_back_rejected_tokens(engine, save_model, tiny, refere
         assert_no_leak(llm)
 
 
+def test_the_largest_steps_run_after_the_workspace_is_locked(engine, tiny, reference):
+    speculation = {"method": "draft_model", "model": tiny, "num_speculative_tokens": 7}
+    with engine(tiny, speculative_config=speculation, max_num_seqs=3) as llm:
+        ON_GPU or init_workspace_manager(torch.device("cpu"))
+        lock_workspace()
+        (longest,) = generate(llm, [tokens(1022, 0)], steps=2)
+        fullest = generate(llm, [tokens(100, seed) for seed in range(3)], steps=9)
+        assert metric(llm, "spec_decode_num_draft_tokens") >= 3 * 7
+    assert max(distance(request, reference) for request in (longest, *fullest)) < QUANTIZATION
+
+
 def test_several_samples_of_one_prompt(engine, tiny, reference):
-    sampling = SamplingParams(n=3, seed=0, max_tokens=4, ignore_eos=True, logprobs=VOCABULARY)
+    sampling = SamplingParams(
+        n=3, top_p=0.9, seed=0, max_tokens=4, ignore_eos=True, logprobs=VOCABULARY
+    )
     with engine(tiny) as llm:
         (request,) = llm.generate({"prompt_token_ids": tokens(300, 0)}, sampling)
         assert_no_leak(llm)

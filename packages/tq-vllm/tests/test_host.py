@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from vllm import _cpu_ops
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.platforms.interface import Platform
 from vllm.v1.attention.backend import AttentionImpl
@@ -38,6 +39,7 @@ def test_wrapped_and_private_methods_keep_their_parameters(function, leading):
 def test_other_assumptions():
     assert {"cache_config", "prefix"} <= inspect.signature(Attention.__init__).parameters.keys()
     assert "torch.ops._C.init_cpu_memory_env(" in inspect.getsource(CPUWorker)
+    assert "torch.ops._C.cpu_topk_topp_exact(logits, k, p)" in inspect.getsource(_cpu_ops)
 
 
 def test_only_the_host_module_uses_private_names():

@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import re
@@ -5,11 +6,17 @@ import subprocess
 import sys
 
 import pytest
+from driving import ON_GPU, QUANTIZATION, distance, generate, tokens
 from families import FAMILIES
-from vllm.config import KVTransferConfig
+from torch.multiprocessing.reductions import StorageWeakRef
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
 
 from tq_cache import ProfileError
+from tq_eval.cli import app
 
 
 def connector(name, **settings):
@@ -83,13 +90,70 @@ def test_a_named_profile_is_used_if_it_fits_and_refused_if_not(engine, tiny, tmp
 
 def test_the_log_says_what_was_gained(engine, save_model, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    with engine(save_model(max_position_embeddings=2000), dtype="bfloat16") as llm:
+    with engine(save_model(max_position_embeddings=1984), dtype="bfloat16") as llm:
         held = llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
     assert re.search(
         r"tq4: 4\.25 bits per element.*Profile calibrated, and saved to /", caplog.text
     )
     gain = re.search(r"holds ([\d.]+) times the tokens of bfloat16", caplog.text)[1]
     assert float(gain) == pytest.approx(held / ((8 << 20) / (2 * 2 * 128 * 2)), 0.01)
+
+
+def test_tq_calibrate_prepares_a_profile_for_a_read_only_host(engine, tiny, tmp_path, monkeypatch):
+    path, arguments = tmp_path / "profile.safetensors", {"max_model_len": 700, "dtype": "float16"}
+    flags = (
+        "--max-model-len 700 --dtype float16 --skip-tokenizer-init --port 9 --kv-cache-dtype tq3"
+    )
+    flags += " --kv-cache-memory-bytes 8M --gpu-memory-utilization 0.2"
+    result = CliRunner().invoke(app, ["calibrate", tiny, "-o", str(path), "--", *flags.split()])
+    assert result.exit_code == 0, (result.output, result.exception)
+    cleanup_dist_env_and_memory()
+    monkeypatch.setattr("tq_vllm.calibration.cached_profile", lambda *_: pytest.fail("calibrated"))
+    with engine(tiny, {"profile": str(path)}, **arguments) as llm:
+        assert llm.llm_engine.vllm_config.cache_config.cache_dtype == "tq4"
+
+
+@pytest.mark.skipif(ON_GPU, reason="on a GPU every start takes these steps")
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [("mla", "hybrid"), ("shared-kv", "capture_only"), ("convolution", "hybrid")],
+)
+def test_the_dummy_runs_of_a_start_on_a_gpu(engine, save_model, monkeypatch, family, mode):
+    """With no cache, then with a small one that is thrown away, then with the real one."""
+    from vllm.v1.worker.gpu import cudagraph_utils
+    from vllm.v1.worker.gpu.warmup import warmup_kernels
+
+    from tq_vllm.cpu.worker import CpuWorker
+
+    usual, pools = CpuWorker.determine_available_memory, []
+
+    def measure(worker):
+        runner = worker.model_runner
+        runner._dummy_run(64, skip_attn=True, is_profile=True)
+        monkeypatch.setattr(runner.compilation_config, "max_cudagraph_capture_size", 4)
+        with set_current_vllm_config(worker.vllm_config):
+            cudagraph_utils._init_minimal_kv_cache_for_profiling(runner)
+        runner._dummy_run(4, uniform_decode=True)
+        layers = runner.compilation_config.static_forward_context.values()
+        pools.extend(
+            StorageWeakRef(x.kv_cache.untyped_storage()) for x in layers if hasattr(x, "impl")
+        )
+        cudagraph_utils._teardown_profiling_state(runner)
+        return usual(worker)
+
+    def warm_up(worker):
+        warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+
+    monkeypatch.setattr(CpuWorker, "determine_available_memory", measure)
+    kind, settings = FAMILIES[family]
+    folder = save_model(kind, **settings)
+    with engine(folder, {"mode": mode}, max_num_seqs=4) as llm:
+        gc.collect(2)
+        assert pools
+        assert all(pool.expired() for pool in pools)
+        llm.collective_rpc(warm_up)
+        (request,) = generate(llm, [tokens(300, 0)], steps=2)
+    assert distance(request, AutoModelForCausalLM.from_pretrained(folder)) < QUANTIZATION
 
 
 ON_A_PRETEND_H100 = """

@@ -115,16 +115,11 @@ class Recorder:
         return found
 
 
-def join_shards(shards: Sequence[Measurement], replicas: int) -> Measurement:
-    """A layer's measurement from those of its tensor-parallel ranks, in order.
-
-    Each `replicas` ranks in a row hold the same KV heads, for different query heads.
-    """
+def join_shards(shards: Sequence[Measurement]) -> Measurement:
+    """A layer's measurement from those of its tensor-parallel ranks, in order."""
 
     def join(parts: Sequence[Statistics]) -> Statistics:
-        pooled = [Statistics.pool(parts[i : i + replicas]) for i in range(0, len(parts), replicas)]
-        tensors = zip(*((s.mean, s.covariance, s.metric * replicas) for s in pooled), strict=True)
-        return Statistics(*map(torch.cat, tensors))
+        return Statistics(*map(torch.cat, zip(*(vars(x).values() for x in parts), strict=True)))
 
     sides = map(join, zip(*(shard.statistics for shard in shards), strict=True))
     return Measurement(LayerStatistics(*sides), sum(s.energy for s in shards), shards[0].source)

@@ -1,7 +1,7 @@
 """From a profile and a preset to each layer's codecs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -50,14 +50,18 @@ class LayerCodecs(NamedTuple):
 
 
 def fit_codecs(
-    profile: Profile, preset: Preset, latent: bool = False, shard: Mapping[int, slice] | None = None
+    profile: Profile,
+    preset: Preset,
+    latent: bool = False,
+    shard: Mapping[int, slice] | None = None,
+    sliding: Collection[int] = (),
 ) -> dict[int, LayerCodecs]:
     """By layer number, on the CPU, without the skipped layers.
 
     `latent` says that the profile is of MLA, where the RoPE key counts as the keys and the latent
     as the values. `shard` names the layers to fit, with their heads; bits are still shared out over
-    the whole model. Raises `ValueError` for a head size that pages cannot hold, or a skipped layer
-    that has no cache.
+    the whole model. The `sliding` layers hold fewer tokens, so they trade no bits with the others.
+    Raises `ValueError` for a head size that pages cannot hold, or a skipped layer with no cache.
     """
     if missing := set(preset.skip_layers) - profile.layers.keys():
         raise ValueError(
@@ -76,7 +80,10 @@ def fit_codecs(
     for keys, values in layers.values():
         PageLayout((Segment(keys.mean.shape[1], 4),), (Segment(values.mean.shape[1], 4),))
     sides = {(n, side): layer[side] for n, layer in layers.items() for side in (_KEYS, _VALUES)}
-    bits = _shaped_bits(sides, preset, latent) if preset.method == "shaped" else {}
+    bits: dict[_Side, int] = {}
+    for slides in (False, True) if preset.method == "shaped" else ():
+        alike = {name: side for name, side in sides.items() if (name[0] in sliding) == slides}
+        bits |= _shaped_bits(alike, preset, latent)
     heads = dict.fromkeys(layers, slice(None)) if shard is None else shard
 
     def fit(number: int, side: int) -> Any:

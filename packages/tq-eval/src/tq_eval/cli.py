@@ -7,8 +7,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from tq_eval.commands.calibrate import calibrate
 from tq_eval.commands.evaluate import evaluate
 from tq_eval.commands.options import DEFAULT_MODEL, Json, Model, Presets, Text, distinct
+from tq_eval.commands.plan import plan
 from tq_eval.commands.report import report
 from tq_eval.commands.serve import serve
 from tq_eval.files import write_json
@@ -55,8 +57,10 @@ def compare(
     write_json(json, compare_caches(model, text, preset or ["tq4"], tokens))
 
 
+app.command()(plan)
 app.command("eval")(evaluate)
 app.command()(report)
+app.command()(calibrate)
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from vllm.v1.attention.backend import AttentionBackend, AttentionImplBase
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from tq_cache import PRESETS
@@ -11,8 +11,18 @@ from tq_kernels.paged import DTYPES
 from tq_vllm.config import unsupported
 from tq_vllm.metadata import Builder, PagesBuilder, RecentBuilder
 
+_MLA_SHAPE = {
+    "kv_b_proj",
+    "kv_lora_rank",
+    "q_lora_rank",
+    "qk_head_dim",
+    "qk_nope_head_dim",
+    "qk_rope_head_dim",
+    "v_head_dim",
+}
 
-class Arguments(AttentionImplBase):
+
+class Arguments(AttentionImpl):
     """Keeps a layer's arguments, and refuses the variants that backend selection never sees."""
 
     def __init__(
@@ -41,25 +51,8 @@ class Arguments(AttentionImplBase):
     def forward(self, *_: Any, **__: Any) -> None:
         raise RuntimeError("this layer was built outside TurboQuant's worker, and has no codecs")
 
-    def fused_output_quant_supported(self, quant_key: Any) -> bool:
-        return False
-
-    def fused_rope_kvcache_supported(self) -> bool:
-        return False
-
     def do_kv_cache_update(self, *_: Any) -> None:
         """MLA layers ask for it separately, but the store is part of attention."""
-
-
-_MLA_SHAPE = {
-    "kv_b_proj",
-    "kv_lora_rank",
-    "q_lora_rank",
-    "qk_head_dim",
-    "qk_nope_head_dim",
-    "qk_rope_head_dim",
-    "v_head_dim",
-}
 
 
 class BaseBackend(AttentionBackend):

@@ -81,7 +81,7 @@ def _run(
     with contextlib.ExitStack() as stack:
         for layer in layers.values():
             stack.enter_context(_recording(layer, owners.get(layer.module), recorder))
-        metadata = stack.enter_context(_recurrent_state(config, *ids.shape, runner.device))
+        metadata = stack.enter_context(_recurrent_state(config, ids.shape, runner.device))
         stack.enter_context(runner.maybe_dummy_run_with_lora(config.lora_config, lengths, None))
         stack.enter_context(
             set_forward_context(
@@ -144,9 +144,10 @@ def _recording(layer: Layer, owner: Any, recorder: Recorder) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _recurrent_state(
-    config: VllmConfig, sequences: int, tokens: int, device: torch.device
+    config: VllmConfig, shape: torch.Size, device: torch.device
 ) -> Iterator[dict[str, Any] | None]:
     """Lends the recurrent layers fresh state, and gives the metadata without which they idle."""
+    sequences, tokens = shape
     lengths = torch.full((sequences,), tokens, dtype=torch.int32)
     starts = torch.arange(sequences + 1, dtype=torch.int32) * tokens
     # Block 0 means none.
@@ -169,8 +170,8 @@ def _recurrent_state(
         for name, layer in recurrent_layers(config).items():
             spec = layer.get_kv_cache_spec(config)
             stack.callback(setattr, layer, "kv_cache", getattr(layer, "kv_cache", ()))
-            shape = sequences + 1, 1, 1, spec.page_size_bytes
-            layer.bind_kv_cache(torch.zeros(shape, dtype=torch.uint8, device=device))
+            size = sequences + 1, 1, 1, spec.page_size_bytes
+            layer.bind_kv_cache(torch.zeros(size, dtype=torch.uint8, device=device))
             builder = layer.get_attn_backend().get_builder_cls()(spec, [name], config, device)
             metadata[name] = builder.build(0, common)
         yield metadata or None

@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from tq_cache.prefill import Engine, Pair, Prefill, Ragged, check_engine
 from tq_kernels import Scoring
-from tq_vllm.config import logger, prefill_engine, unsupported
+from tq_vllm.config import logger, prefill_engine, read_options, unsupported
 from tq_vllm.layers import Layer
 
 _WORKSPACE_BYTES = 128 << 20
@@ -111,6 +111,8 @@ def choose_prefills(
 
     An engine is tried on the layers' shapes first. One that was asked for and fails is refused.
     """
+    if read_options(config).mode == "capture_only":
+        return {}, "the usual backend"
     asked = prefill_engine(config)
     name = asked or ("FlashAttention" if device.type == "cuda" else "TurboQuant")
     if name not in ENGINES:

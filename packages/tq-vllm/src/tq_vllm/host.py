@@ -97,8 +97,8 @@ def cache_dtype_for(numbers: Collection[int], dtype: str) -> Iterator[None]:
     @functools.wraps(usual)
     def build(*args: Any, **kwargs: Any) -> None:
         call = inspect.signature(usual).bind(*args, **kwargs)
-        shared = call.arguments.get("cache_config")
-        ours = shared is not None and shared.cache_dtype in PRESETS
+        shared: Any = call.arguments.get("cache_config")
+        ours = getattr(shared, "cache_dtype", None) in PRESETS
         if ours and extract_layer_index(call.arguments["prefix"]) in numbers:
             own = call.arguments["cache_config"] = copy.copy(shared)
             own.cache_dtype, own.kv_cache_dtype_skip_layers = dtype, []
@@ -154,6 +154,10 @@ def expand_output(layer: Any, latents: torch.Tensor, output: torch.Tensor) -> No
     layer._v_up_proj(latents, out=output)
 
 
-def skip_numa_binding() -> None:
-    """vLLM's CPU worker makes one native call at start-up, which only CPU builds of vLLM have."""
-    torch.ops._C.init_cpu_memory_env = lambda nodes: None  # type: ignore[attr-defined]
+def supply_cpu_operators() -> None:
+    """Binding memory to a NUMA node, and top-k and top-p: only CPU builds of vLLM have them."""
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    operators: Any = torch.ops._C
+    operators.init_cpu_memory_env = lambda nodes: None
+    operators.cpu_topk_topp_exact = apply_top_k_top_p_pytorch

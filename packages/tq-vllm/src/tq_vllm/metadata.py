@@ -63,7 +63,9 @@ class Metadata:
                 common.query_start_loc[low : high + 1],
                 common.seq_lens[low:high],
                 exact_starts[low:high],
-                *(group.table[low:high] for group in (self, recent, sinks)),
+                self.table[low:high],
+                recent.table[low:high],
+                sinks.table[low:high],
                 max(1, *counts[low:high]),
             )
             if low < short:

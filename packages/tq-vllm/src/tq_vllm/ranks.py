@@ -1,5 +1,6 @@
 """The workers that hold one model between them, under tensor, pipeline and data parallelism."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -23,6 +24,9 @@ class Ranks(Team):
             torch.distributed.all_gather_object(values, value, group=self._world.cpu_group)
         return values
 
+    def union(self, numbers: Iterable[int]) -> set[int]:
+        return set().union(*self.gather(set(numbers)))
+
     def share(self, value: Any) -> Any:
         return self._world.broadcast_object(value)
 
@@ -30,4 +34,4 @@ class Ranks(Team):
         """A KV head that several ranks hold is kept once for each, fitted to its own queries."""
         members = self.gather({} if get_dp_group().rank_in_group else own)
         numbers = sorted({number for member in members for number in member})
-        return {n: join_shards([m[n] for m in members if n in m], replicas=1) for n in numbers}
+        return {n: join_shards([m[n] for m in members if n in m]) for n in numbers}

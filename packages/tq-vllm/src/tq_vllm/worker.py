@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from vllm.config import set_current_vllm_config
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.utils.mem_utils import DeviceMemoryProfiler
 from vllm.v1.worker.gpu_worker import Worker
@@ -45,33 +45,31 @@ class GpuWorker(Worker):
         config, ranks, shadow = self.vllm_config, Ranks(), options.mode == "capture_only"
         layers = find_layers(config)
         ours = {n: layer for n, layer in layers.items() if _is_compressed(layer, options)}
+        preset = _with_skipped_layers(options.preset, layers, ours, ranks)
+        prefills, engine = choose_prefills(config, ours.values(), self.device)
         self._identity = model_identity(config, self.get_model(), ranks)
         self._profile, origin = find_profile(
             self.model_runner, layers, self._identity, ranks, options.profile
         )
-        preset = _with_skipped_layers(options.preset, layers, ours, ranks)
-        codecs = self._fit(preset, ours)
+        codecs = self._fit(preset, ours, ranks)
         set_block_size(config, list(codecs.values()), ranks)
         names = {n: request_memory(config, ours[n], codecs[n], preset, shadow) for n in codecs}
-        prefills, engine = {}, "the usual backend"
-        if not shadow:
-            prefills, engine = choose_prefills(config, ours.values(), self.device)
+        exposed = set(ours) if shadow else _before_other_backends(config, layers, ours)
         self._shadows: dict[int, Shadow] = {}
         self._reported = time.monotonic()
-        for (number, layer), following in zip(layers.items(), [*layers, None][1:], strict=True):
-            if number not in ours:
-                continue
+        for number, layer in ours.items():
             own = (layer.source or layer).number
-            others = len(ours) < len(layers) or config.speculative_config is not None
-            clears = shadow or (others and following not in ours)
-            attend: host.Attend = (
-                compressor := Compressor(
-                    layer, codecs[own], names[own], preset.sinks, prefills.get(number), clears
-                )
+            compressor = Compressor(
+                layer,
+                codecs[own],
+                names[own],
+                preset.sinks,
+                prefills.get(number),
+                number in exposed,
             )
             if shadow:
-                attend = self._shadows[number] = Shadow(compressor, self.device)
-            layer.route(attend, observe=shadow)
+                self._shadows[number] = Shadow(compressor, self.device)
+            layer.route(self._shadows.get(number, compressor), observe=shadow)
         sizes = [(c.layout.token_bytes, c.token_dim) for c in codecs.values()]
         stored, elements = map(sum, zip(*itertools.chain(*ranks.gather(sizes)), strict=True))
         logger.info_once(
@@ -80,14 +78,17 @@ class GpuWorker(Worker):
             *(preset.name, 8 * stored / elements, preset.sinks, preset.window, engine, origin),
         )
 
-    def _fit(self, preset: Preset, layers: dict[int, Layer]) -> dict[int, LayerCodecs]:
+    def _fit(
+        self, preset: Preset, layers: dict[int, Layer], ranks: Ranks
+    ) -> dict[int, LayerCodecs]:
         """This rank's heads of the layers that have a cache."""
         rank, shard = get_tensor_model_parallel_rank(), {}
         for number, layer in layers.items():
             if layer.source is None:
                 heads = layer.module.num_kv_heads
                 shard[number] = slice(rank * heads, (rank + 1) * heads)
-        codecs = fit_codecs(self._profile, preset, self.model_config.use_mla, shard)
+        sliding = ranks.union(n for n, layer in layers.items() if layer.scoring.sliding_window)
+        codecs = fit_codecs(self._profile, preset, self.model_config.use_mla, shard, sliding)
         return {number: own.to(self.device) for number, own in codecs.items()}
 
     def compile_or_warm_up_model(self) -> Any:
@@ -134,6 +135,15 @@ def _is_compressed(layer: Layer, options: Options) -> bool:
     return layer.number not in preset.skip_layers
 
 
+def _before_other_backends(
+    config: VllmConfig, layers: dict[int, Layer], ours: dict[int, Layer]
+) -> set[int]:
+    """The compressed layers that may be the last to run before a skipped or a draft layer."""
+    if len(ours) == len(layers) and config.speculative_config is None:
+        return set()
+    return {n for n, following in itertools.pairwise([*layers, -1]) if following not in ours}
+
+
 def _with_skipped_layers(
     preset: Preset, layers: dict[int, Layer], ours: dict[int, Layer], ranks: Ranks
 ) -> Preset:
@@ -145,8 +155,5 @@ def _with_skipped_layers(
                 f"skipping only one of layers {source} and {reader}, which share a KV cache",
                 "Skip both or neither",
             )
-    skipped, without_cache = (
-        set().union(*sets)
-        for sets in zip(*ranks.gather((layers.keys() - ours, set(readers))), strict=True)
-    )
-    return replace(preset, skip_layers=tuple((skipped | {*preset.skip_layers}) - without_cache))
+    skipped = ranks.union([*preset.skip_layers, *layers.keys() - ours])
+    return replace(preset, skip_layers=tuple(skipped - ranks.union(readers)))

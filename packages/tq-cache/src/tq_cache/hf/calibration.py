@@ -57,7 +57,9 @@ def prepare(
         devices = {layer.source: layer.device for layer in known.layers}
         for device in set(devices.values()):
             check_device(device)
-        fitted = fit_codecs(profile, preset, latent=known.layers[0].expansion is not None)
+        sliding = {layer.source for layer in known.layers if layer.sliding_window}
+        latent = known.layers[0].expansion is not None
+        fitted = fit_codecs(profile, preset, latent, sliding=sliding)
         known.codecs[profile, preset] = {n: codecs.to(devices[n]) for n, codecs in fitted.items()}
     return known.layers, profile, known.codecs[profile, preset]
 

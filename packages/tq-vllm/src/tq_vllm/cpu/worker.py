@@ -10,7 +10,7 @@ from tq_vllm.worker import GpuWorker
 
 class InterpretedCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        host.skip_numa_binding()
+        host.supply_cpu_operators()
         super().__init__(*args, **kwargs)
 
 

@@ -1,0 +1,35 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tq_cache.calibration import cached_profile
+from tq_cache.capture import Site
+from tq_cache.identity import Identity
+from tq_cache.sample import TOKENS, calibration_sample
+from tq_kernels import Scoring
+
+
+def test_engines_that_start_together_calibrate_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("TQ_CACHE_DIR", str(tmp_path / "not yet made"))
+    sample, passes = calibration_sample(None, 10, 1024), []
+
+    def run(ids, positions, recorder):
+        passes.append(time.sleep(0.1))
+        recorder.attend(Site(0, Scoring(1.0), None), *torch.randn(3, 2, 1, 64, 16))
+
+    def start(_):
+        return cached_profile(Identity("weights", {}), sample, run, torch.device("cpu"))[1]
+
+    with ThreadPoolExecutor(3) as pool:
+        origins = sorted(origin.split()[0] for origin in pool.map(start, range(3)))
+    assert origins == ["calibrated,", "read", "read"]
+    assert len(passes) == len(sample.ids)
+
+
+def test_a_smaller_step_means_more_and_shorter_passages():
+    assert calibration_sample(None, 10, 4096, max_step_tokens=256).ids.shape == (
+        TOKENS // 128,
+        2,
+        128,
+    )

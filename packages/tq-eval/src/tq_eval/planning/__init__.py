@@ -1,0 +1,1 @@
+"""What a model's KV cache takes in vLLM, worked out from its config."""
