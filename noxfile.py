@@ -59,6 +59,18 @@ def tests_vllm(session: nox.Session) -> None:
     pytest(session, "tq-vllm", TQ_VLLM_CPU="1")
 
 
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Build the packages, and check that they are ready to publish."""
+    session.run("pytest", "tests/test_install.py::test_contents", *session.posargs)
+
+
+@nox.session(default=False)
+def install(session: nox.Session) -> None:
+    """Install them with pip and uv in clean environments, and use them. Downloads several GB."""
+    session.run("pytest", "tests/test_install.py", *session.posargs, env=LOOPBACK)
+
+
 @nox.session(name="tests-gpu", default=False)
 def tests_gpu(session: nox.Session) -> None:
     """The kernels, the transformers cache and vLLM on a real GPU. Fails if there is none."""

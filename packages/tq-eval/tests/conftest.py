@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -11,7 +13,10 @@ from tq_eval.results import Sample, read_results
 
 @pytest.fixture(autouse=True)
 def profiles(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TQ_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "profiles"))
+    """Parallel workers share one folder, so that the real model is calibrated once."""
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    monkeypatch.setenv("TQ_CACHE_DIR", str(folder / "profiles"))
 
 
 @pytest.fixture(scope="session")

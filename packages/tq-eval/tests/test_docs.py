@@ -1,24 +1,72 @@
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+import typer
+
+from tq_eval.cli import app
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
-EXAMPLES = [
-    pytest.param(code, id=str(page.relative_to(ROOT)))
-    for page in sorted(PAGES)
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-]
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")])
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
+def blocks(language):
+    return [
+        pytest.param(code, id=str(page.relative_to(ROOT)))
+        for page in PAGES
+        for code in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    ]
+
+
+def tq_commands(script):
+    lines = script.replace("\\\n", "").splitlines()
+    found = (re.match(r"(?:\w+=\S+ )*(?:uv run )?(?:tq|python -m tq_eval) (.*)", x) for x in lines)
+    return [shlex.split(match[1], comments=True) for match in found if match]
+
+
+@pytest.mark.parametrize("code", blocks("python"))
 def test_examples_run(code, tmp_path, monkeypatch):
+    for module in re.findall(r"^from (lm_eval|vllm)\b", code, re.MULTILINE):
+        pytest.importorskip(module)
     monkeypatch.chdir(tmp_path)
     exec(code, {})
 
 
+@pytest.mark.parametrize("script", [block for block in blocks("sh") if tq_commands(*block.values)])
+def test_tq_commands_parse_and_those_for_any_model_run(script, tq, chatty):
+    """A command that names its model, or a benchmark, is too long to run here."""
+    commands = tq_commands(script)
+    for words in commands:
+        command = typer.main.get_command(app)
+        while hasattr(command, "commands"):
+            command, words = command.commands[words[0]], words[1:]
+        _, extra, _ = command.make_parser(command.context_class(command)).parse_args(list(words))
+        assert not extra
+    if all(w[0] in ("compare", "eval", "report") and "--model" not in w for w in commands):
+        for words in commands:
+            small = {"compare": ["--tokens=256"], "eval": ["--scored=32"]}.get(words[0])
+            if words[0] != "report" or len(words) == 1:
+                result = tq(*words, *(["--model", chatty, *small] if small else []))
+                assert result.exit_code == 0, result.output
+
+
+def test_no_command_looks_for_our_names_on_an_index():
+    """pip would also look for the siblings of a folder there, so it gets wheels only."""
+    for page in PAGES:
+        for uv, arguments in re.findall(r"(uv )?pip install ([^`\n]+)", page.read_text("utf-8")):
+            for word in shlex.split(arguments, comments=True):
+                if re.search(r"tq[-_]", word):
+                    local = uv and re.match(r"packages/|tq-\w+ @ git\+", word)
+                    assert local or word.endswith(".whl"), f"{page}: {word}"
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+            path = page.parent / (target or page.name)
+            assert path.exists(), f"{page}: {target}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, f"{page}: {target}#{anchor}"

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tq_eval.engines import Setup, starter
 from tq_eval.engines.hf import TransformersEngine
-from tq_eval.inputs import load_model, read_text
+from tq_eval.inputs import load_model, load_tokenizer, read_text
 from tq_eval.results import Header, read_results, resume
 
 SHORT = "--length", 256, "--scored", 32
@@ -154,6 +155,29 @@ def test_a_cache_that_fails_does_not_stop_the_others(tq, tiny, monkeypatch):
 def test_bad_input_gets_a_message_before_any_file_is_made(refusal, tiny, arguments, message):
     assert message in refusal("eval", "--model", tiny, *arguments)
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gemma2", {"sliding_window": 150}),
+        ("deepseek_v3", {"kv_lora_rank": 64, "q_lora_rank": 32, "num_key_value_heads": 2}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    ],
+)
+def test_sliding_latent_and_hybrid_models_have_all_three_caches(evaluate, tiny, kind, settings):
+    sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = AutoConfig.for_model(kind, **sizes | heads | settings)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained("model")
+    load_tokenizer(tiny).save_pretrained("model")
+    samples = evaluate(*NEEDLES, "--task", "text", "--scored", 32, "--samples", 1, model="model")
+    exact, fp8, tq4 = (sample for sample in samples if sample.task == "text")
+    assert sum(exact.values["kl"]) == 0 < min(sum(fp8.values["kl"]), sum(tq4.values["kl"]))
+    assert exact.bits == 32 > 2 * max(fp8.bits, tq4.bits)
+    assert (fp8.bits > 8) == (kind == "lfm2"), "recurrent states count, and are not narrowed"
+    assert len(samples) == 3 * 4
 
 
 def test_help_imports_nothing_heavy():

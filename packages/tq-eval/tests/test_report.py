@@ -70,7 +70,8 @@ def test_the_page_stands_alone_and_users_text_stays_text(tq, results):
     assert "321.0" in page.text
     assert "fp8 (stalled)" in page.text
     assert len(list(Path("plots").glob("*.svg"))) == 3
-    assert json.loads(Path("out.json").read_text())[0]["scores"][1]["change"]["mean"] == -0.25
+    row = json.loads(Path("out.json").read_text())[0]["scores"][1]
+    assert (row["change"]["mean"], row["same_answer"]["mean"]) == (-0.25, 0.75)
 
 
 def test_a_change_is_paired_by_sample(results):

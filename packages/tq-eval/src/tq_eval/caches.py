@@ -33,10 +33,14 @@ def make_cache(name: str, model: Any, tokenizer: Any) -> Cache:
 
 
 def held_bytes(cache: Cache) -> int:
-    """The keys and values. Simulated FP8 counts as the one byte an element that it stands for."""
+    """With recurrent states. Simulated FP8 counts as the one byte an element that it stands for."""
     if isinstance(cache, TurboQuantCache):
         return cache.nbytes
-    held = (getattr(layer, side, None) for layer in cache.layers for side in ("keys", "values"))
-    return sum(
-        x.numel() if isinstance(cache, _Fp8Cache) else x.nbytes for x in held if x is not None
-    )
+    total = 0
+    for layer in cache.layers:
+        for side in "keys", "values":
+            if (held := getattr(layer, side, None)) is not None:
+                total += held.numel() if isinstance(cache, _Fp8Cache) else held.nbytes
+        for kind in "conv_states", "recurrent_states":
+            total += sum(x.nbytes for x in getattr(layer, kind, {}).values() if x is not None)
+    return total

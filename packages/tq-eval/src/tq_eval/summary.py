@@ -38,6 +38,7 @@ class Score:
     samples: int
     score: Estimate
     change: Estimate
+    same_answer: Estimate
 
 
 def _paired(results: Results, metric: str) -> dict[tuple[str, int], dict[str, _Pairs]]:
@@ -102,7 +103,8 @@ def scores(results: Results) -> Iterator[Score]:
             pairs = [pair for part in parts for pair in part.get(cache, [])]
             mean = intervals.score(_values(pairs, "score"))
             change = intervals.score_change(_differences(pairs, "score"))
-            yield Score(name, pooled_length, cache, len(pairs), mean, change)
+            same = intervals.score([sample.answer == exact.answer for sample, exact in pairs])
+            yield Score(name, pooled_length, cache, len(pairs), mean, change, same)
 
 
 def needle_grid(results: Results) -> dict[str, dict[tuple[int, float], float]]:

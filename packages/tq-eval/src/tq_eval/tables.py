@@ -15,6 +15,10 @@ def _cell(estimate: Estimate, style: str, unit: str = "", scale: float = 1) -> s
     return f"{mean}{unit}\n{low} to {high}"
 
 
+def _name(cache: str, results: Results) -> str:
+    return label(cache, results.header.engine).replace(" ", "\n")
+
+
 def _fidelity(results: Results) -> Iterator[Table]:
     headings = ["cache", "bits", "KL", "top-1", "perplexity", "against exact"]
     for (task, length), group in itertools.groupby(
@@ -31,7 +35,7 @@ def _fidelity(results: Results) -> Iterator[Table]:
                     _cell(change, "+.1f", "%", 100),
                 )
             )
-            name = label(row.cache, results.header.engine).replace(" ", "\n")
+            name = _name(row.cache, results)
             rows.append([name, f"{row.bits:.2f}", kl, top1, f"{row.perplexity.mean:.4g}", against])
             counts.add(row.tokens)
         caption = (
@@ -48,23 +52,27 @@ def _count(counts: set[int]) -> str:
 def _scores(results: Results) -> Iterator[Table]:
     rows = []
     for row in summary.scores(results):
-        rows.append(
-            [
-                f"{row.task}\n" + (f"{row.length:,} tokens" if row.length else "all lengths"),
-                label(row.cache, results.header.engine),
-                str(row.samples),
-                _cell(row.score, ".0f", scale=100),
-                MISSING if row.cache == EXACT else _cell(row.change, "+.0f", scale=100),
+        task = f"{row.task}\n" + (f"{row.length:,} tokens" if row.length else "all lengths")
+        score, change, same = (
+            _cell(estimate, style, scale=100)
+            for estimate, style in [
+                (row.score, ".0f"),
+                (row.change, "+.0f"),
+                (row.same_answer, ".0f"),
             ]
         )
-        if row.cache != EXACT:
-            rows[-1][0] = ""
+        if row.cache == EXACT:
+            rows.append([task, EXACT, str(row.samples), score, MISSING, MISSING])
+        else:
+            rows.append(["", _name(row.cache, results), str(row.samples), score, change, same])
     if rows:
         caption = (
-            "Out of 100, with 95% intervals. The last column is paired by sample; where its "
-            "interval spans zero, these samples do not tell the cache from the exact one."
+            "Out of 100, with 95% intervals. A change is against the exact cache, paired by "
+            "sample; where its interval spans zero, these samples do not tell the two apart."
         )
-        yield Table("Scores", ["task", "cache", "samples", "score", "against exact"], rows, caption)
+        yield Table(
+            "Scores", ["task", "cache", "n", "score", "change", "same answer"], rows, caption
+        )
 
 
 def _loads(results: Results) -> Iterator[Table]:

@@ -110,12 +110,11 @@ def _needles(results: Results) -> Iterator[Plot]:
         shares = np.array(
             [[100 * grid.get((n, depth), np.nan) for n in lengths] for depth in depths]
         )
-        axes.pcolormesh(shares, vmin=0, vmax=100, cmap="RdYlBu", edgecolors="white")
+        axes.pcolormesh(shares, vmin=-20, vmax=120, cmap="RdYlBu", edgecolors="white")
         for (row, column), share in np.ndenumerate(shares):
             if not np.isnan(share):
-                colour = "black" if 20 < share < 80 else "white"
                 place = column + 0.5, row + 0.5
-                axes.text(*place, f"{share:.0f}", ha="center", va="center", color=colour, size=8)
+                axes.text(*place, f"{share:.0f}", ha="center", va="center", size=8)
         axes.set_xticks(np.arange(len(lengths)) + 0.5, map(_tokens, lengths))
         axes.set_yticks(np.arange(len(depths)) + 0.5, [f"{depth:.0%}" for depth in depths])
         axes.set(title=label(cache, results.header.engine), xlabel="tokens", ylim=(len(depths), 0))
