@@ -45,7 +45,10 @@ def paging(cache: LayerCache, rows: int, gpu: Gpu) -> Paging:
     widest = _widest(cache)
     if rows > _DECODE_ROWS:
         block = min(next_power_of_2(rows), 64 if widest <= 256 else 16)
-        return Paging(block, 64 if widest <= 128 else 32, 4 if widest <= 128 else 8, stages=3)
+        whole = len(cache.keys.segments) == len(cache.values.segments) == 1
+        return Paging(
+            block, 64 if widest <= 128 and whole else 32, 4 if widest <= 128 else 8, stages=3
+        )
     narrow = max(segment.bits for segment in cache.keys.segments + cache.values.segments) < 4
     tile = 64 if narrow and widest <= 128 and rows <= 8 else 32
     warps = max(1, widest // 128)
