@@ -11,6 +11,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
+from tq_cache import PRESETS
 from tq_cache.profile import LayerStatistics, Profile
 from tq_core import Statistics
 from tq_eval.planning.capacity import Planner
@@ -111,8 +112,8 @@ def capacity(engine, monkeypatch):
         ("Llama-3.1-8B", {"tq4": 3.7, "tq3": 4.8, "tq2": 7}),
         ("DeepSeek-V2-Lite", {"tq4": 3.3}),
         ("Qwen3.5-9B", {"tq4": 2.7}),
-        ("Gemma-3-12B", {"tq3": 4.8}),
-        ("mamba2", {"tq4": 3.3}),
+        ("Gemma-3-12B", {"tq4": 3.7, "tq3": 4.6}),
+        ("mamba2", dict.fromkeys(PRESETS, 2.5)),
         ("convolution", {"tq4": 3.3}),
     ],
 )

@@ -51,6 +51,9 @@ def _plan(config: VllmConfig, kinds: list[Layers], recent: int) -> tuple[Pool, l
         return replace(layer, spec=replace(layer.spec, block_size=recent))
 
     listed = [[(name, resized(layer)) for name, layer in kind.items()] for kind in kinds]
+    # Dealt by size, the groups come out even. Dealt in order, they do so in each pipeline stage.
+    for kind in listed if config.parallel_config.pipeline_parallel_size == 1 else ():
+        kind.sort(key=lambda item: item[1].spec.page_size_bytes)
     pool = plan_pool(
         [
             Kind(
