@@ -86,6 +86,21 @@ def quick_starts():
         yield
 
 
+@pytest.fixture
+def steps_in_flight(monkeypatch):
+    """Asynchronous scheduling, the default on a GPU, which the CPU platform turns off."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    usual = CpuPlatform.check_and_update_config.__func__
+
+    def update(platform, config):
+        wanted = config.scheduler_config.async_scheduling
+        usual(platform, config)
+        config.scheduler_config.async_scheduling = wanted
+
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", classmethod(update))
+
+
 @pytest.fixture(scope="session")
 def engine():
     """A context manager for an `LLM`. Keywords that are not vLLM's are given as `turboquant`."""

@@ -128,5 +128,6 @@ def test_capacity_meets_its_target_and_tq_plan_foresees_it(capacity, save_model,
         print(model, cache, *(f"{n:,}: {gain:.2f}x" for n, gain in gains.items()))
         assert gains[32768] >= targets.get(cache, 1)
         # The plan leaves out vLLM's padding of the rivals' blocks, which shows in short requests.
-        for n in CONTEXTS[cache in rivals :]:
+        # And an engine started at Gemma's window, unlike this one, would not slide.
+        for n in CONTEXTS[cache in rivals or "Gemma" in model :]:
             assert MEMORY / planner.request_bytes(cache, n) * n == pytest.approx(tokens[n], 0.04)

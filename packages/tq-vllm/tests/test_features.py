@@ -38,6 +38,7 @@ def eagle_head(folder):
     ("family", "method"),
     [("mla", "ngram"), ("sliding", "draft_model"), ("sliding", "eagle")],
 )
+@pytest.mark.usefixtures("steps_in_flight")
 def test_speculation_rolls_back_rejected_tokens(engine, save_model, family, method):
     def blur(model):
         for weight in model.parameters():
@@ -144,7 +145,8 @@ def test_blocks_of_several_pages_give_the_same_result(engine, tiny):
 
 
 def test_skipped_layers_may_use_fp8(engine, tiny, reference):
-    with engine(tiny, {"skip_layers": [0], "skip_dtype": "fp8"}, dtype="float16") as llm:
+    options, backend = {"skip_layers": [0], "skip_dtype": "fp8"}, "FLASHINFER" if ON_GPU else None
+    with engine(tiny, options, dtype="float16", attention_backend=backend) as llm:
         first, second = (layers(llm)[f"model.layers.{n}.self_attn.attn"] for n in (0, 1))
         assert (first.kv_cache_dtype, first.kv_cache.itemsize) == ("fp8", 1)
         assert second.kv_cache_dtype == "tq4"

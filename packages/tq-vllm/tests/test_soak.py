@@ -1,5 +1,6 @@
 import random
 
+import pytest
 import torch
 from driving import (
     QUANTIZATION,
@@ -15,6 +16,7 @@ from vllm import SamplingParams
 REQUESTS = 200
 
 
+@pytest.mark.usefixtures("steps_in_flight")
 def test_mixed_load_with_shared_prefixes_aborts_and_preemption(engine, tiny, reference):
     rng = random.Random(0)
     prefixes = [[], [], tokens(70, -1), tokens(200, -2), tokens(330, -3)]
@@ -23,6 +25,7 @@ def test_mixed_load_with_shared_prefixes_aborts_and_preemption(engine, tiny, ref
     with engine(tiny, **limits) as llm:
         fill_pool(llm, 0xFF)
         core = llm.llm_engine
+        assert core.vllm_config.max_concurrent_batches > 1
         while sent < REQUESTS or live:
             while sent < REQUESTS and len(live) < 12:
                 prompt = rng.choice(prefixes) + tokens(int(300 ** rng.random()), seed=sent + 10)

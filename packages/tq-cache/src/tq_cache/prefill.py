@@ -118,14 +118,16 @@ def check_engine(
     scoring = replace(
         scoring, scale=query.shape[-1] ** -0.5, sliding_window=scoring.sliding_window and 17
     )
-    for ragged in (
-        Ragged((5, 33), (40, 33), True),
-        Ragged((37,), (70,), bool(scoring.sliding_window)),
-    ):
-        q, k, v = (
-            torch.randn(sum(counts), *like.shape[1:], generator=generator).to(like)
-            for like, counts in ((query, ragged.queries), (key, ragged.keys), (value, ragged.keys))
-        )
+
+    def sample(like: torch.Tensor, counts: tuple[int, ...]) -> torch.Tensor:
+        """Strided, as the model's own tensors and the decoded slabs are."""
+        _, heads, dim = like.shape
+        return torch.randn(sum(counts), heads, 2, dim, generator=generator).to(like)[:, :, 1]
+
+    slab = Ragged((37,), (70,), causal=bool(scoring.sliding_window))
+    for ragged in Ragged((5, 33), (40, 33), causal=True), slab:
+        q = sample(query, ragged.queries)
+        k, v = sample(key, ragged.keys), sample(value, ragged.keys)
         results = engine(q, k, v, ragged, scoring), plain_engine(q, k, v, ragged, scoring)
         for name, got, wanted in zip(("output", "log-sum-exp"), *results, strict=True):
             # Rounding to bfloat16 moves these by up to 0.02, and a wrong mask or base by 0.5.
