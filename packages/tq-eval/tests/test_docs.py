@@ -20,7 +20,7 @@ def blocks(language):
 
 
 def tq_commands(script):
-    lines = script.replace("\\\n", "").splitlines()
+    lines = script.replace("\\\n", "").replace("$COMMON", "").splitlines()
     found = (re.match(r"(?:\w+=\S+ )*(?:uv run )?(?:tq|python -m tq_eval) (.*)", x) for x in lines)
     return [shlex.split(match[1], comments=True) for match in found if match]
 
@@ -46,9 +46,15 @@ def test_tq_commands_parse_and_those_for_any_model_run(script, tq, chatty):
     if all(w[0] in ("compare", "eval", "report") and "--model" not in w for w in commands):
         for words in commands:
             small = {"compare": ["--tokens=256"], "eval": ["--scored=32"]}.get(words[0])
-            if words[0] != "report" or len(words) == 1:
-                result = tq(*words, *(["--model", chatty, *small] if small else []))
-                assert result.exit_code == 0, result.output
+            result = tq(*words, *(["--model", chatty, *small] if small else []))
+            assert result.exit_code == 0, result.output
+
+
+def test_the_published_results_still_open_and_give_the_published_plots(tq):
+    published = ROOT / "docs/results"
+    assert tq("report", published, "--plots", "plots").exit_code == 0
+    drawn = sorted(path.name for path in Path("plots").iterdir())
+    assert drawn == sorted(path.name for path in published.glob("*.svg"))
 
 
 def test_no_command_looks_for_our_names_on_an_index():

@@ -25,6 +25,9 @@ from tq_eval.results import Header, Results, Sample, resume
 from tq_eval.tasks import Job, Material, make_jobs
 from tq_eval.terminal import note, progress_bars
 
+_LEAST_ROOM = 8192
+"""The vLLM plugin refuses a `max_model_len` so short that compression would save nothing."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -86,7 +89,8 @@ def evaluate(request: Request, output: Path | None) -> tuple[Results, bool]:
         lengths = [limit if length is None else length for length in request.lengths]
         jobs = make_jobs(request.tasks, material, lengths, request.samples)
         progress.remove_task(bar)
-        setup = replace(setup, max_tokens=max(job.max_tokens for job in jobs))
+        longest = max(min(limit, _LEAST_ROOM), *(job.max_tokens for job in jobs))
+        setup = replace(setup, max_tokens=longest)
         with resume(output, header) as results:
             note(f"Results go to {results.path}. The same command resumes from there.")
             return results, _run(setup, caches, jobs, results, progress)
