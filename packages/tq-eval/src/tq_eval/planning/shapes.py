@@ -103,15 +103,17 @@ def _recurrence(c: Any) -> Recurrence:
 
 def weight_bytes(config: Any) -> int:
     """An estimate, which takes every matrix of a quantized model's layers to be quantized."""
+    unknown = "the size of this model's weights is not known; give --reserved"
     bits: float = 8 * ELEMENT_BYTES
     if quantization := getattr(config, "quantization_config", None):
         bits = quantization.get("bits") or _WEIGHT_BITS.get(quantization.get("quant_method"), 0)
         if not bits:
-            raise ValueError(
-                "the size of this model's quantized weights is not known; give --reserved"
-            )
-    with torch.device("meta"):
-        model = AutoModel.from_config(config, trust_remote_code=False)
+            raise ValueError(unknown)
+    try:
+        with torch.device("meta"):
+            model = AutoModel.from_config(config, trust_remote_code=False)
+    except (ImportError, ValueError) as error:
+        raise ValueError(unknown) from error
     embedding = model.get_input_embeddings().weight.numel()
     rest = sum(weight.numel() for weight in model.parameters()) - embedding
     copies = 1 if getattr(config, "tie_word_embeddings", False) else 2
