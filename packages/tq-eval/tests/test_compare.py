@@ -68,6 +68,11 @@ def test_bad_input_gets_a_message_and_no_traceback(
     assert message in result.stderr
 
 
+def test_running_out_of_memory_gets_a_message(refusal, tiny, monkeypatch):
+    monkeypatch.setattr("tq_eval.compare.run_cache", lambda *_: torch.empty(1 << 60))
+    assert "can't allocate memory" in refusal("compare", "--model", tiny, "--tokens", 300)
+
+
 def test_the_fp8_cache_rounds_to_every_e4m3_value_and_saturates():
     every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     every = every[every.isfinite()].view(1, 1, 1, -1)

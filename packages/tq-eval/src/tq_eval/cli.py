@@ -1,6 +1,7 @@
 """The `tq` command. Commands import their work when they run, which keeps `--help` quick."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +17,8 @@ from tq_eval.commands.serve import serve
 from tq_eval.files import write_json
 from tq_eval.requirements import require
 
+_NO_MEMORY = "out of memory|can't allocate memory"
+
 
 class _PlainErrors(TyperGroup):
     """In every command, these are the user's to mend, so they get a message and no traceback."""
@@ -25,7 +28,10 @@ class _PlainErrors(TyperGroup):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (OSError, ValueError, MemoryError) as error:
+        except (OSError, ValueError, MemoryError, RuntimeError) as error:
+            # PyTorch's errors have no common class, and it is too slow to import here.
+            if isinstance(error, RuntimeError) and not re.search(_NO_MEMORY, str(error)):
+                raise
             typer.echo(f"Error: {str(error) or 'out of memory'}", err=True)
             raise typer.Exit(1) from error
 

@@ -1,15 +1,14 @@
 """`tq eval`: every task through every cache, into a result file."""
 
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from rich.progress import Progress
-
 from tq_cache import get_preset
-from tq_eval.engines import Setup, starter
+from tq_eval.engines import Engine, Setup, starter
 from tq_eval.files import digest
 from tq_eval.inputs import (
     context_limit,
@@ -23,7 +22,7 @@ from tq_eval.names import EXACT, FP8
 from tq_eval.provenance import this_run
 from tq_eval.results import Header, Results, Sample, resume
 from tq_eval.tasks import Job, Material, make_jobs
-from tq_eval.terminal import note, progress_bars
+from tq_eval.terminal import note, progress_bars, working
 
 _LEAST_ROOM = 8192
 """The vLLM plugin refuses a `max_model_len` so short that compression would save nothing."""
@@ -75,7 +74,7 @@ def evaluate(request: Request, output: Path | None) -> tuple[Results, bool]:
         **request.sampling,
     }
     header = Header(model=request.model, engine=request.engine, settings=settings)
-    with tempfile.TemporaryDirectory() as scratch, progress_bars() as progress:
+    with tempfile.TemporaryDirectory() as scratch:
         material = Material(
             load_tokenizer(request.model),
             limit,
@@ -85,20 +84,17 @@ def evaluate(request: Request, output: Path | None) -> tuple[Results, bool]:
             data=request.data,
             **request.sampling,
         )
-        bar = progress.add_task("Making samples", total=None)
         lengths = [limit if length is None else length for length in request.lengths]
-        jobs = make_jobs(request.tasks, material, lengths, request.samples)
-        progress.remove_task(bar)
+        with working("Making samples"):
+            jobs = make_jobs(request.tasks, material, lengths, request.samples)
         longest = max(min(limit, _LEAST_ROOM), *(job.max_tokens for job in jobs))
         setup = replace(setup, max_tokens=longest)
         with resume(output, header) as results:
             note(f"Results go to {results.path}. The same command resumes from there.")
-            return results, _run(setup, caches, jobs, results, progress)
+            return results, _run(setup, caches, jobs, results)
 
 
-def _run(
-    setup: Setup, caches: list[str], jobs: list[Job], results: Results, progress: Progress
-) -> bool:
+def _run(setup: Setup, caches: list[str], jobs: list[Job], results: Results) -> bool:
     done = {sample.key for sample in results.of(Sample)}
 
     def missing(cache: str, job: Job) -> list[int]:
@@ -109,32 +105,33 @@ def _run(
             if any((rival, job.task, job.length, name) not in done for rival in rivals)
         ]
 
-    work = {
-        cache: [(job, todo) for job in jobs if (todo := missing(cache, job))] for cache in caches
-    }
-    bars = {
-        cache: progress.add_task(cache, total=sum(len(todo) for _, todo in own), start=False)
-        for cache, own in work.items()
-        if own
-    }
-    if bars:
+    work = {c: own for c in caches if (own := [(j, todo) for j in jobs if (todo := missing(c, j))])}
+    if work:
         results.add(this_run(setup.engine))
     start, complete = starter(setup), True
-    for cache, bar in bars.items():
-        progress.start_task(bar)
+    for cache, own in work.items():
+        if cache not in (EXACT, FP8):
+            note(f"Starting {cache}. A model's first start calibrates it.")
         try:
-            with start(cache) as engine:
-                for job, todo in work[cache]:
-                    for index, outcome in zip(todo, job.run(engine, todo), strict=True):
-                        fields = {"task": job.task, "length": job.length, "id": job.ids[index]}
-                        sample = Sample.model_validate({"cache": cache, **fields, **outcome})
-                        if sample.key not in done:
-                            results.add(sample)
-                            done.add(sample.key)
-                        progress.advance(bar)
+            # The bar comes second: engines draw their own while they load.
+            with start(cache) as engine, progress_bars() as progress:
+                bar = progress.add_task(cache, total=sum(len(todo) for _, todo in own))
+                for sample in _samples(engine, cache, own):
+                    if sample.key not in done:
+                        results.add(sample)
+                        done.add(sample.key)
+                    progress.advance(bar)
         except (RuntimeError, ValueError) as error:
             if cache == EXACT:
                 raise ValueError(f"the exact cache failed: {error}") from error
             note(f"Error: {cache} failed: {error}")
             complete = False
     return complete
+
+
+def _samples(engine: Engine, cache: str, work: list[tuple[Job, list[int]]]) -> Iterator[Sample]:
+    for job, indices in work:
+        for index, outcome in zip(indices, job.run(engine, indices), strict=True):
+            yield Sample(
+                cache=cache, task=job.task, length=job.length, id=job.ids[index], **outcome
+            )

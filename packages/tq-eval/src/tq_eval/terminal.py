@@ -7,6 +7,7 @@ import rich.box
 import rich.table
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.status import Status
 from rich.text import Text
 
 MISSING = "-"
@@ -35,6 +36,10 @@ def figure(value: object, style: str) -> str:
 
 def note(message: str) -> None:
     _stderr.print(Text(message), soft_wrap=True)
+
+
+def working(message: str) -> Status:
+    return _stderr.status(message)
 
 
 def progress_bars() -> Progress:
