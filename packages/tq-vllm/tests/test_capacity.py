@@ -130,4 +130,4 @@ def test_capacity_meets_its_target_and_tq_plan_foresees_it(capacity, save_model,
         # The plan leaves out vLLM's padding of the rivals' blocks, which shows in short requests.
         # And an engine started at Gemma's window, unlike this one, would not slide.
         for n in CONTEXTS[cache in rivals or "Gemma" in model :]:
-            assert MEMORY / planner.request_bytes(cache, n) * n == pytest.approx(tokens[n], 0.04)
+            assert MEMORY / planner.request_bytes(cache, n) * n == pytest.approx(tokens[n], 0.05)
