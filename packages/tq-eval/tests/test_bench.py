@@ -47,10 +47,22 @@ def test_the_call_to_vllms_builtin_fits_its_signature():
 
 def test_generate_times_each_cache_at_each_context(tq, tiny):
     result = tq(
-        "bench", "generate", "--model", tiny, "--preset", "tq3", "--context", 64, "--context", 600
+        "bench",
+        "generate",
+        "--model",
+        tiny,
+        "--preset",
+        "tq3",
+        "--context",
+        64,
+        "--context",
+        600,
+        "--json",
+        "g.json",
     )
     assert result.exit_code == 0, result.output
     assert result.stdout.count("tq3") == 2
+    assert [row["context"] for row in json.loads(Path("g.json").read_text())] == [64, 64, 600, 600]
     assert "from 49 to 2048" in tq("bench", "generate", "--model", tiny).stderr
 
 

@@ -111,11 +111,12 @@ def generate(
         list[int] | None,
         typer.Option(help="May be given more than once.", show_default="256, 8192"),
     ] = None,
+    json: Json = None,
 ) -> None:
     """A whole model's prefill and decoding, beside transformers' own cache."""
     from tq_eval.bench.generate import bench_generate
 
-    bench_generate(model, preset or ["tq4"], context or [256, 8192])
+    write_json(json, bench_generate(model, preset or ["tq4"], context or [256, 8192]))
 
 
 @bench.command()

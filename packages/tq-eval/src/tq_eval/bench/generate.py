@@ -14,13 +14,14 @@ from tq_eval.inputs import load_model
 _STEPS = 48
 
 
-def bench_generate(model_name: str, presets: list[str], contexts: list[int]) -> None:
+def bench_generate(model_name: str, presets: list[str], contexts: list[int]) -> list[object]:
     """The caches take turns at every chunk and token, so that they meet the same conditions."""
     model, tokenizer = load_model(model_name)
     config, names = model.config.get_text_config(), [EXACT, *presets]
     if not all(_STEPS < context <= config.max_position_embeddings for context in contexts):
         raise ValueError(f"--context must be from {_STEPS + 1} to {config.max_position_embeddings}")
     table = Table("context", "cache", "prefill, s", "against exact", "tokens/s", "against exact")
+    figures: list[object] = []
     for context in contexts:
         ids = torch.randint(
             config.vocab_size, (context,), generator=torch.Generator().manual_seed(0)
@@ -37,8 +38,12 @@ def bench_generate(model_name: str, presets: list[str], contexts: list[int]) -> 
         )
         results = [(sum(own[:-_STEPS]), 1 / statistics.median(own[-_STEPS:])) for own in seconds]
         for name, (prefill, speed) in zip(names, results, strict=True):
+            figures.append(
+                {"context": context, "cache": name, "prefill_s": prefill, "tokens_per_s": speed}
+            )
             cells = f"{prefill:.2f}", f"{prefill / results[0][0]:.2f}x the time"
             table.add_row(
                 f"{context:,}", name, *cells, f"{speed:.1f}", f"{speed / results[0][1]:.2f}x"
             )
     Console().print(table)
+    return figures
