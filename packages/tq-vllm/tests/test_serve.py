@@ -46,8 +46,8 @@ def serve(log, environment, *flags):
 def test_one_flag_gives_3_4_times_the_tokens_and_answers_concurrent_requests(
     tmp_path, user_environment
 ):
-    with serve(tmp_path / "bf16.log", user_environment) as (_, uncompressed):
-        pass
+    # The most that bf16 could hold: 30 layers of 3 heads, with keys and values of 64.
+    uncompressed = (512 << 20) // (30 * 3 * 2 * 64 * 2)
     with serve(tmp_path / "tq4.log", user_environment, "--kv-cache-dtype", "tq4") as (
         client,
         capacity,
