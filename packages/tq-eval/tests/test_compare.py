@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tq_eval.caches import FP8, make_cache
+from tq_eval.caches import make_cache
 from tq_eval.decoding import divergences
 from tq_eval.inputs import read_text
+from tq_eval.names import FP8
 
 TEXT = "Crème brûlée, [red]twice[/red].\n" * 40
 

@@ -74,7 +74,7 @@ def uneven_profile(runner, layers, identity, *_):
 
     found = {
         number: LayerStatistics(
-            *(statistics(x, 3.0 ** (number % 6)) for x in layer.empty(1, "cpu")[1:])
+            *(statistics(x, 3.0 ** (number % 6)) for x in layer.blank_token("cpu")[1:])
         )
         for number, layer in layers.items()
     }

@@ -8,8 +8,6 @@ from transformers import Cache, DynamicCache
 from tq_cache.hf import TurboQuantCache
 from tq_eval.names import EXACT, FP8
 
-__all__ = ["EXACT", "FP8", "held_bytes", "make_cache"]
-
 
 class _Fp8Cache(DynamicCache):
     """Simulates vLLM's default FP8 format, E4M3 with a scale of one, by rounding on the way in."""

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.text import Text
 
 from tq_cache import get_preset
-from tq_eval.caches import EXACT, FP8, held_bytes, make_cache
+from tq_eval.caches import held_bytes, make_cache
 from tq_eval.decoding import PREFILL_CHUNK, Decoder, divergences
 from tq_eval.inputs import context_limit, load_model, read_text
-from tq_eval.names import label
+from tq_eval.names import EXACT, FP8, label
 from tq_eval.terminal import Table, figure, progress_bars, show
 
 SCORED_TOKENS = 128

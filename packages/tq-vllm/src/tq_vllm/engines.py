@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -105,7 +105,7 @@ ENGINES: dict[str, Callable[[torch.device], Engine]] = {
 
 
 def choose_prefills(
-    config: VllmConfig, layers: Iterable[Layer], device: torch.device
+    config: VllmConfig, layers: Collection[Layer], device: torch.device
 ) -> tuple[dict[int, Prefill], str]:
     """Each layer's prefill, or none for our own kernel, and the engine's name.
 
@@ -120,11 +120,10 @@ def choose_prefills(
     try:
         if config.lora_config and config.model_config.use_mla:
             raise ValueError("it cannot apply LoRA to MLA's history")
-        engine, prefills = ENGINES[name](device), {}
-        for layer in layers:
-            query, key, value = layer.empty(1, device)
+        engine = ENGINES[name](device)
+        for layer in _one_of_each_kind(layers, device):
+            query, key, value = layer.blank_token(device)
             check_engine(engine, query, *layer.expand(key, value), layer.scoring)
-            prefills[layer.number] = Prefill(engine, layer.scoring, layer.expand)
     except Exception as error:  # Imports, compilers and kernels each raise their own kind.
         if asked:
             raise unsupported(
@@ -132,4 +131,15 @@ def choose_prefills(
             ) from error
         logger.warning("TurboQuant prefills with its own kernel, as %s cannot: %s", name, error)
         return {}, "TurboQuant"
-    return prefills, name
+    return {layer.number: Prefill(engine, layer.scoring, layer.expand) for layer in layers}, name
+
+
+def _one_of_each_kind(layers: Iterable[Layer], device: torch.device) -> Iterable[Layer]:
+    """Layers that agree in all this would put an engine to the same check."""
+
+    def kind(layer: Layer) -> object:
+        query, key, value = layer.blank_token(device)
+        tensors = [(x.shape, x.dtype) for x in (query, *layer.expand(key, value))]
+        return (*tensors, layer.scoring.sliding_window, layer.scoring.soft_cap)
+
+    return {kind(layer): layer for layer in layers}.values()

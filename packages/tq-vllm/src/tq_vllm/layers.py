@@ -79,12 +79,12 @@ class Layer:
         values = torch.einsum("tl,hld->thd", value[:, 0], self.module.W_UV)
         return torch.cat([content, rope], -1), values.contiguous()
 
-    def empty(self, tokens: int, device: torch.device) -> tuple[torch.Tensor, ...]:
-        """Queries, keys and values of the shapes that `route` passes on."""
+    def blank_token(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """A query, a key and a value of the shapes that `route` passes on."""
         m = self.module
         dims = (m.qk_head_dim, m.kv_lora_rank) if self.latent else (m.head_size, m.head_size_v)
         shapes = (m.num_heads, dims[0]), (m.num_kv_heads, m.head_size), (m.num_kv_heads, dims[1])
-        return tuple(torch.zeros(tokens, *s, dtype=m.act_dtype, device=device) for s in shapes)
+        return tuple(torch.zeros(1, *s, dtype=m.act_dtype, device=device) for s in shapes)
 
 
 def find_layers(config: VllmConfig) -> dict[int, Layer]:

@@ -151,7 +151,7 @@ def _calibrate(model: PreTrainedModel, known: _Known, tokenizer: Any) -> Profile
 
         def attend(call: Call, offers: Offers) -> torch.Tensor:
             layer = next(pending)
-            offer = offers.pop(layer.source) if layer.is_last_reader else offers[layer.source]
+            offer = layer.take(offers)
             site = Site(
                 layer.number,
                 Scoring(call.scale, layer.sliding_window, call.soft_cap, call.sink_logits),

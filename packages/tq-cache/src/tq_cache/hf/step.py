@@ -57,7 +57,7 @@ class Step:
                 "a forward pass whose layers do not all write to it",
                 "pass it as cache= if the model takes that, and leave use_cache on",
             )
-        offer = self.offers.pop(layer.source) if layer.is_last_reader else self.offers[layer.source]
+        offer = layer.take(self.offers)
         if layer.source in self._exact:
             return _attend_exactly(call, self._visible(call, layer.sliding_window))
         if offer[0].shape[0] != self._batch or offer[0].shape[2] != self._tokens:

@@ -37,6 +37,10 @@ class Attention(NamedTuple):
     device: torch.device
     token_dim: int
 
+    def take(self, offers: Offers) -> tuple[torch.Tensor, torch.Tensor]:
+        """What `source` offered. Its last reader removes it."""
+        return offers.pop(self.source) if self.is_last_reader else offers[self.source]
+
     def operands(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

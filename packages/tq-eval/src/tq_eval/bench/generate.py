@@ -7,9 +7,10 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from tq_eval.caches import EXACT, make_cache
+from tq_eval.caches import make_cache
 from tq_eval.decoding import PREFILL_CHUNK, Decoder
 from tq_eval.inputs import load_model
+from tq_eval.names import EXACT
 
 _STEPS = 48
 

@@ -1,20 +1,15 @@
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tq_eval.commands import options
+from tq_eval.commands.options import EngineName
 from tq_eval.requirements import require_vllm
 
 
-class Engine(StrEnum):
-    VLLM = "vllm"
-    TRANSFORMERS = "transformers"
-
-
 def calibrate(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model or a folder.")],
+    model: options.ModelArgument,
     output: Annotated[
         Path,
         typer.Option(
@@ -24,11 +19,13 @@ def calibrate(
     flags: Annotated[
         list[str] | None, typer.Argument(help="After --, the flags that vllm serve will be given.")
     ] = None,
-    engine: Annotated[Engine, typer.Option(help="Where the profile will be used.")] = Engine.VLLM,
+    engine: Annotated[
+        EngineName, typer.Option(help="Where the profile will be used.")
+    ] = EngineName.vllm,
     dtype: Annotated[str, typer.Option(help="The dtype that the model will run in.")] = "auto",
 ) -> None:
     """Save a model's profile, for hosts that cannot keep one of their own."""
-    if engine is Engine.VLLM:
+    if engine is EngineName.vllm:
         require_vllm()
         from tq_vllm.offline import save_profile
 

@@ -5,12 +5,8 @@ from typing import Annotated
 import typer
 
 from tq_eval.commands import options
+from tq_eval.commands.options import EngineName
 from tq_eval.files import parse_json, write_json
-
-
-class EngineName(StrEnum):
-    transformers = "transformers"
-    vllm = "vllm"
 
 
 class Dtype(StrEnum):

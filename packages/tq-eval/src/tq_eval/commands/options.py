@@ -2,12 +2,18 @@
 
 import os
 import re
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class EngineName(StrEnum):
+    transformers = "transformers"
+    vllm = "vllm"
 
 
 def writable(path: Path | None) -> Path | None:
@@ -28,7 +34,9 @@ def token_count(text: str) -> int:
     return int(match[1]) * (1024 if match[2] else 1)
 
 
-Model = Annotated[str, typer.Option(help="A Hugging Face model or a folder.")]
+_MODEL_HELP = "A Hugging Face model or a folder."
+Model = Annotated[str, typer.Option(help=_MODEL_HELP)]
+ModelArgument = Annotated[str, typer.Argument(help=_MODEL_HELP)]
 Presets = Annotated[
     list[str] | None, typer.Option(help="May be given more than once.", show_default="tq4")
 ]

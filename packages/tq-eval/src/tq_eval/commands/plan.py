@@ -23,7 +23,7 @@ def _gib(size: int) -> str:
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model or a folder.")],
+    model: options.ModelArgument,
     memory: Annotated[str, typer.Option(help="One GPU's memory, such as 24GiB.")],
     reserved: Annotated[
         str | None,
