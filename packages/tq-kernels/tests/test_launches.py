@@ -17,7 +17,7 @@ def launches(monkeypatch):
     recorded = []
     monkeypatch.setattr(dispatch, "_implementation", lambda device: gpu)
     monkeypatch.setattr(gpu, "inspect_device", lambda _: device.Gpu(90, 132, True))
-    monkeypatch.setattr(gpu, "run", lambda launches, device: recorded.extend(launches))
+    monkeypatch.setattr(gpu.launch, "run", lambda launches, device: recorded.extend(launches))
     return recorded
 
 
@@ -41,7 +41,7 @@ def test_a_read_is_one_launch_and_never_waits_for_the_device(launches, shape):
 @pytest.mark.parametrize("new_tokens", range(1, 9))
 def test_speculative_tokens_share_one_read_of_the_pages(launches, new_tokens):
     step(*last_step(SHAPES["grouped"], new_tokens))
-    _, grid, (*_, splits), _ = launches[1]
+    _, grid, (*_, splits), *_ = launches[1]
     assert grid == (splits, 8, 1)
 
 

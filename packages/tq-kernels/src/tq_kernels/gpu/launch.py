@@ -28,6 +28,8 @@ class Launch(NamedTuple):
     grid: tuple[int, int, int]
     arguments: tuple[Any, ...]
     options: dict[str, Any]
+    indirect: tuple[torch.Tensor, ...] = ()
+    """Tensors that the kernel reaches through addresses in memory. This keeps them alive."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Side:
 
 def run(launches: list[Launch], device: torch.device) -> None:
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        for kernel, grid, arguments, options in launches:
+        for kernel, grid, arguments, options, _ in launches:
             kernel[grid](*arguments, **options)
 
 

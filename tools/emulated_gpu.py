@@ -1,0 +1,34 @@
+"""Sends `tq_kernels`' calls on CPU tensors to the Triton kernels, and runs those on `ptxsim`."""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+
+import ptxsim
+from tq_kernels import dispatch, gpu
+from tq_kernels.gpu import launch
+from tq_kernels.gpu.device import Gpu
+
+
+@contextlib.contextmanager
+def emulated_kernels(
+    arch: int = 90, multiprocessors: int = 2, check_races: bool = True
+) -> Iterator[ptxsim.Driver]:
+    """Launches are planned for a small GPU, because the emulator runs one block at a time."""
+    usual_run, planned = launch.run, Gpu(arch, multiprocessors, use_ptx=True)
+
+    def run(launches: list[launch.Launch], device: torch.device) -> None:
+        for each in launches:
+            driver.indirect = each.indirect
+            usual_run([each], device)
+        driver.indirect = ()
+
+    with (
+        ptxsim.emulating(arch, check_races) as driver,
+        mock.patch.object(launch, "run", run),
+        mock.patch.object(gpu, "inspect_device", return_value=planned),
+        mock.patch.object(dispatch, "_implementation", return_value=gpu),
+    ):
+        yield driver
