@@ -1,6 +1,7 @@
 """A Triton driver whose GPU is the emulator."""
 
 import contextlib
+import functools
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -84,11 +85,18 @@ class Driver:
         return launch
 
 
+_driver = functools.cache(Driver)
+"""Drivers are kept, so that each kernel is loaded and decoded once."""
+
+
 @contextlib.contextmanager
 def emulating(arch: int, check_races: bool = True) -> Iterator[Driver]:
     """Within this, Triton kernels compile for `sm_<arch>` and run on CPU tensors."""
-    triton.runtime.driver.set_active(driver := Driver(arch, check_races))
+    driver = _driver(arch, check_races)
+    usual_edit = driver.edit
+    triton.runtime.driver.set_active(driver)
     try:
         yield driver
     finally:
+        driver.edit = usual_edit
         triton.runtime.driver.set_active(None)

@@ -26,7 +26,7 @@ class Machine:
         self.executed = 0
 
     def _decode(self, instruction: Instruction) -> Step | None:
-        if instruction.name in ("bra", "ret", "exit"):
+        if instruction.name in ("bra", "brx", "ret", "exit"):
             return None
         if instruction.name not in DECODERS:
             raise NotImplementedError(str(instruction))
@@ -96,4 +96,9 @@ class Machine:
         onward = [(at + 1, threads & ~taken)]
         if instruction.name == "bra":
             onward.append((self.kernel.labels[instruction.operands[0]], taken))
+        elif instruction.name == "brx":
+            index, table = instruction.operands
+            for i, label in enumerate(self.kernel.jump_tables[table]):
+                chosen = taken & (self.state.view(index, "u32") == i)
+                onward.append((self.kernel.labels[label], chosen))
         return onward

@@ -170,7 +170,8 @@ def _describe_view(tensor: torch.Tensor) -> list[int]:
     ]
     axes.sort(key=lambda axis: -axis[1])
     axes += [(1, 1)] * (_MAX_AXES - len(axes))
-    return [tensor.storage_offset() * tensor.itemsize, *itertools.chain(*axes), tensor.itemsize]
+    first = int(tensor.storage_offset()) * tensor.itemsize
+    return [first, *itertools.chain(*axes), tensor.itemsize]
 
 
 class GlobalMemory:
@@ -184,7 +185,7 @@ class GlobalMemory:
         self.bases, self.regions = np.array(sorted(by_storage)), []
         for base, views in sorted(by_storage.items()):
             size = max(view.untyped_storage().nbytes() for view in views)
-            content = np.frombuffer((ctypes.c_uint8 * size).from_address(base), np.uint8)
+            content = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(base))
             described = np.array([_describe_view(view) for view in views])
             self.regions.append(Region(base, content, described, clock, check_races))
 

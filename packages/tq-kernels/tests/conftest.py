@@ -1,4 +1,4 @@
-"""By default Triton kernels run in the interpreter. With TQ_TEST_GPU=1 they run on the GPU.
+"""Triton kernels run on the PTX emulator, for sm_90 or TQ_TEST_ARCH, or with TQ_TEST_GPU=1 on the GPU.
 
 TQ_TEST_JSON names a file that is rewritten after each test, so that a run cut short still tells.
 """
@@ -11,8 +11,6 @@ import pytest
 import torch
 
 ON_GPU = os.environ.get("TQ_TEST_GPU") == "1"
-if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 class JsonReport:
@@ -26,6 +24,11 @@ class JsonReport:
             self.path.write_text(json.dumps(self.rows, indent=1), encoding="utf-8")
 
 
+def pytest_itemcollected(item):
+    if "triton_device" in item.fixturenames:
+        item.add_marker(pytest.mark.triton)
+
+
 def pytest_configure(config):
     if ON_GPU and not torch.cuda.is_available():
         raise pytest.UsageError("TQ_TEST_GPU=1 needs an NVIDIA GPU, and PyTorch sees none.")
@@ -33,26 +36,27 @@ def pytest_configure(config):
         config.pluginmanager.register(JsonReport(Path(path)))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
+def device():
+    """Where the real device's own kernels run, for histories too long to emulate."""
+    return "cuda" if ON_GPU else "cpu"
+
+
+@pytest.fixture
 def triton_device():
+    """The device on which `tq_kernels` uses its Triton kernels. Their scratch starts as NaN."""
     if ON_GPU:
-        return "cuda"
-    from tq_kernels.gpu import interpreter
+        yield torch.device("cuda")
+        return
+    from emulated_gpu import emulated_kernels
 
-    interpreter.start()
-    return "cpu"
+    torch.use_deterministic_algorithms(True)
+    with emulated_kernels(int(os.environ.get("TQ_TEST_ARCH", 90)), multiprocessors=2):
+        yield torch.device("cpu")
+    torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=["cpu", "triton"])
-def kernels(request, monkeypatch):
-    """Makes `tq_kernels.store` and `attend` use one implementation, and gives its device."""
-    if request.param == "cpu":
-        return "cpu"
-    device = request.getfixturevalue("triton_device")
-    if device == "cpu":
-        from tq_kernels import dispatch, gpu
-        from tq_kernels.gpu import interpreter
-
-        monkeypatch.setattr(dispatch, "_implementation", lambda device: gpu)
-        monkeypatch.setattr(gpu, "inspect_device", lambda device: interpreter.start())
-    return torch.device(device)
+@pytest.fixture(params=["cpu", pytest.param("triton", marks=pytest.mark.triton)])
+def kernels(request):
+    """Makes `tq_kernels` use one implementation, and gives its device."""
+    return "cpu" if request.param == "cpu" else request.getfixturevalue("triton_device")

@@ -1,12 +1,13 @@
 """Fused store and attention over TurboQuant pages."""
 
-from tq_kernels.dispatch import attend, check_device, read, scratch_bytes, step, store
+from tq_kernels.dispatch import ForwardPass, attend, check_device, read, scratch_bytes, step, store
 from tq_kernels.layout import PAGE_TOKENS, PageLayout
 from tq_kernels.paged import Batch, LayerCache, Scoring
 
 __all__ = [
     "PAGE_TOKENS",
     "Batch",
+    "ForwardPass",
     "LayerCache",
     "PageLayout",
     "Scoring",

@@ -6,6 +6,7 @@ The baseline codecs use the twin where no kernel implements them, and so wait fo
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -59,21 +60,81 @@ def _checked_output(
     return out
 
 
-def _storer(cache: LayerCache) -> ModuleType:
-    fused = isinstance(cache.keys, ShapedCodec) and isinstance(cache.values, ShapedCodec)
-    return _implementation(cache.pages.device) if fused else twin
+def _stores_fused(cache: LayerCache) -> bool:
+    return isinstance(cache.keys, ShapedCodec) and isinstance(cache.values, ShapedCodec)
 
 
-def _attender(cache: LayerCache) -> ModuleType:
-    fused = all(segment.scales == 1 for segment in cache.keys.segments + cache.values.segments)
-    return _implementation(cache.pages.device) if fused else twin
+def _attends_fused(cache: LayerCache) -> bool:
+    return all(segment.scales == 1 for segment in cache.keys.segments + cache.values.segments)
+
+
+def _kernels(cache: LayerCache, fused: bool, launchers: dict[torch.device, Any]) -> Any:
+    """A module of kernels, or for a GPU the pass's launcher, which is kept in `launchers`."""
+    device = cache.pages.device
+    module = _implementation(device) if fused else twin
+    if not hasattr(module, "start_pass"):
+        return module
+    if device not in launchers:
+        launchers[device] = module.start_pass(device)
+    return launchers[device]
+
+
+class ForwardPass:
+    """The layers of one forward pass, which on a GPU share what need not be done for each.
+
+    The reading of pages is planned once for each `Batch`, whose tensors must not change meanwhile.
+    Exact tokens are stored at once, but **pages are sure to hold the new tokens only after
+    `encode`**, which writes those of all layers in one launch. The methods take the arguments of
+    the functions with the same names.
+    """
+
+    def __init__(self) -> None:
+        self._launchers: dict[torch.device, Any] = {}
+
+    def store(
+        self, key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch
+    ) -> None:
+        _check_step(key, value, cache, batch)
+        if batch.max_query_len:
+            _kernels(cache, _stores_fused(cache), self._launchers).store(key, value, cache, batch)
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        scoring: Scoring,
+        out: torch.Tensor | None = None,
+        store: bool = False,
+    ) -> torch.Tensor:
+        """With `store`, the step's tokens are stored too, as by `step`."""
+        _check_step(key, value, cache, batch)
+        out = _checked_output(query, key, cache, scoring, out)
+        if not batch.max_query_len:
+            return out
+        if store:
+            storer = _kernels(cache, _stores_fused(cache), self._launchers)
+            if hasattr(storer, "step"):
+                storer.step(query, key, value, cache, batch, scoring, out)
+                return out
+            storer.store(key, value, cache, batch)
+        attender = _kernels(cache, _attends_fused(cache), self._launchers)
+        attender.attend(query, key, value, cache, batch, scoring, out)
+        return out
+
+    def encode(self) -> None:
+        """Write the pages of every token stored so far. The pass may go on afterwards."""
+        for launcher in self._launchers.values():
+            launcher.encode()
 
 
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
     """Encode the step's `[tokens, kv_heads, dim]` keys and values into `cache`'s three pools."""
-    _check_step(key, value, cache, batch)
-    if batch.max_query_len:
-        _storer(cache).store(key, value, cache, batch)
+    forward = ForwardPass()
+    forward.store(key, value, cache, batch)
+    forward.encode()
 
 
 def attend(
@@ -91,11 +152,7 @@ def attend(
     The step's own tokens are read from `key` and `value`, so `store` may run before or after this,
     unless it would overwrite a ring buffer. Rows that belong to no sequence are left untouched.
     """
-    _check_step(key, value, cache, batch)
-    out = _checked_output(query, key, cache, scoring, out)
-    if batch.max_query_len:
-        _attender(cache).attend(query, key, value, cache, batch, scoring, out)
-    return out
+    return ForwardPass().attend(query, key, value, cache, batch, scoring, out)
 
 
 def step(
@@ -107,16 +164,14 @@ def step(
     scoring: Scoring,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`store`, then `attend`. On a GPU that takes three launches where the two calls take four."""
-    _check_step(key, value, cache, batch)
-    out = _checked_output(query, key, cache, scoring, out)
-    if not batch.max_query_len:
-        return out
-    if hasattr(storer := _storer(cache), "step"):
-        storer.step(query, key, value, cache, batch, scoring, out)
-    else:
-        storer.store(key, value, cache, batch)
-        _attender(cache).attend(query, key, value, cache, batch, scoring, out)
+    """`store` and `attend` together, which saves a launch on a GPU.
+
+    No sequence may read what the step stores: neither a ring buffer's slots that it overwrites,
+    nor blocks that it shares with a sequence that is filling them.
+    """
+    forward = ForwardPass()
+    out = forward.attend(query, key, value, cache, batch, scoring, out, store=True)
+    forward.encode()
     return out
 
 
@@ -137,7 +192,8 @@ def read(
     check_tensor("seq_lens", batch.seq_lens, (batch.size,), torch.int32, cache)
     out = cache.recent.new_empty(high - low, cache.num_kv_heads, cache.recent.shape[-1])
     if low < high:
-        _attender(cache).read(cache, batch, sequence, low, out)
+        kernels = _kernels(cache, _attends_fused(cache), {})
+        kernels.read(cache, batch, sequence, low, out)
     return out[..., : cache.keys.dim], out.narrow(-1, cache.value_offset, cache.values.dim)
 
 

@@ -13,6 +13,9 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 NO_SCORE = -1e30
 """The softmax peak of a row that has seen nothing. Finite, so that differences are never NaN."""
 
+QUEUE_BYTES = 64 << 20
+"""On a GPU, the most bytes of new tokens that several layers leave waiting for the encoder."""
+
 page_layout = functools.cache(PageLayout)
 
 

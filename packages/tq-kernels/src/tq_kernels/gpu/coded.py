@@ -1,40 +1,55 @@
-"""Split-KV attention over pages, on tensor cores.
+"""The second launch: attention over pages, on tensor cores, in the pieces of the work list.
 
-A *row* is one query token with one query head. Tokens lie on the long side of each product and
-rows on the short one, so that a decode step's few rows waste little. Each part of a segment gets a
-product of its own, with the matching slice of the query: codes are never reordered.
+Tokens lie on the long side of each product and rows on the short one, so that a decode step's few
+rows waste little. Each part of a segment gets a product of its own, with the matching slice of the
+query: codes are never reordered.
+
+Queries meet keys in float16, whose three extra bits matter when scores are large. Weights meet
+values in bfloat16, because they are multiplied by the values' scales and need its range.
 """
 
 import triton
 import triton.language as tl
 
+from tq_kernels.gpu.arithmetic import (
+    finite_or_zero,
+    join_interleaved,
+    soft_capped,
+    softmax_step,
+    split_interleaved,
+)
 from tq_kernels.gpu.lookup import levels, parts_of, planes_of
 from tq_kernels.gpu.memory import (
     NO_SCORE,
     PAGE_TOKENS,
+    MappedQueries,
     Pages,
+    Results,
     Sequences,
     Softmax,
-    new_tokens,
     oldest_seen,
     padded,
     placement,
-    soft_capped,
-    split_pages,
 )
+from tq_kernels.gpu.work import WorkList, load_task, piece_pages, program_start
+
+_LARGEST_QUERY = tl.constexpr(2.0**15)
+"""A task's queries are scaled to this size, which keeps them well inside float16's range."""
 
 
-@triton.jit(do_not_specialize=["page_table_stride", "splits"])
+@triton.jit(do_not_specialize=["page_table_stride", "num_tasks", "num_rows", "task_rows"])
 def attend_pages(
-    mapped: tl.tensor,
-    offsets: tl.tensor,
-    partials: tl.tensor,
-    log_totals: tl.tensor,
+    mapped: MappedQueries,
+    pieces: Results,
     pages: Pages,
+    work: WorkList,
     sequences: Sequences,
     softmax: Softmax,
+    page_table: tl.tensor,
     page_table_stride: tl.tensor,
-    splits: tl.tensor,
+    num_tasks: tl.tensor,
+    num_rows: tl.tensor,
+    task_rows: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     GROUP: tl.constexpr,
@@ -42,80 +57,66 @@ def attend_pages(
     TILE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """Fill `partials [tokens, heads, splits, width]` and their base-two `log_totals`.
-
-    Grid: blocks of rows times splits; KV heads; sequences.
-    """
-    first_row, split = tl.program_id(0) // splits * ROWS, tl.program_id(0) % splits
-    kv_head, seq = tl.program_id(1), tl.program_id(2)
-    token, start, count = new_tokens(sequences, seq)
-    low, share, active = split_pages(sequences, seq, start, splits)
-    if (first_row >= count * GROUP) | (split >= active):
-        return
-    row = first_row + tl.arange(0, ROWS)
-    live = row < count * GROUP
-    index = (
-        (token + row // GROUP).to(tl.int64) * tl.num_programs(1) + kv_head
-    ) * GROUP + row % GROUP
-
-    offset = tl.load(offsets + index, live, 0)
-    queries, sums = (), ()
-    for s in tl.static_range(len(KEYS.placements)):
-        queries += (_load_parts(mapped + index * KEYS.width, live, placement(KEYS, s)),)
-    for s in tl.static_range(len(VALUES.placements)):
-        sums += (_zero_parts(placement(VALUES, s), ROWS),)
-    peak, total = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
-
-    end = tl.load(sequences.exact_starts + seq)
-    length = (end - low).to(tl.uint32)
-    TILES: tl.constexpr = PAGE_TOKENS // TILE
-    first_tile = (low // PAGE_TOKENS + split * share) * TILES
-    last_tile = tl.minimum(first_tile + share * TILES, tl.cdiv(end, TILE))
-    table = pages.table + seq.to(tl.int64) * page_table_stride
+    """Fill `pieces`, which is `[kv_heads, task_rows, slots]`. Grid: programs; KV heads."""
+    program, programs, kv_head = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    low_cost, high_cost, number = program_start(work, num_tasks, program, programs)
     head_pages = pages.data + kv_head.to(tl.int64) * pages.head_stride
-    lanes = tl.arange(0, TILE)
-    for tile in range(first_tile, last_tile):
-        block = tl.load(table + tl.cast(tile, tl.uint32) // TILES)
-        page = head_pages + block.to(tl.int64) * pages.block_stride
-        slots = ((TILES - 1) & tile) * TILE + lanes
-        # Unsigned, so that one comparison tests both ends.
-        seen = (tile * TILE - low + lanes).to(tl.uint32) < length
+    TILES: tl.constexpr = PAGE_TOKENS // TILE
+    continues = number < num_tasks
+    while continues:
+        task = load_task(work, number)
+        first_page, end_page, has_more = piece_pages(work, number, low_cost, high_cost)
+        first_tile = (task.low // PAGE_TOKENS + first_page) * TILES
+        end_tile = (task.low // PAGE_TOKENS + end_page) * TILES
+        end_tile = tl.minimum(end_tile, tl.cdiv(task.high, TILE))
+        table = page_table + task.seq.to(tl.int64) * page_table_stride
 
-        keys, scores = (), tl.zeros((TILE, ROWS), tl.float32)
-        for s in tl.static_range(len(KEYS.placements)):
-            keys += (_key_levels(page, slots, placement(KEYS, s), PTX),)
-            term = (
-                _products(keys[s], queries[s])
-                * load_scales(page, slots, placement(KEYS, s))[:, None]
-            )
-            scores = scores + term if s else term
-        if softmax.is_capped:
-            scores = soft_capped(scores + offset[None, :], softmax.soft_cap)
-        if sequences.slides:
-            oldest = oldest_seen(sequences, start + row // GROUP) - tile * TILE
-            scores = tl.where(lanes[:, None] >= oldest[None, :], scores, -float("inf"))
-        scores = tl.where(seen[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 0))
-        weights, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(weights, 0)
-        added = ()
+        row = task.first_row + tl.arange(0, ROWS)
+        index, live = kv_head.to(tl.int64) * num_rows + row, row < task.end_row
+        queries, query_scale, offset = _load_queries(mapped, index, live, KEYS)
+        oldest = oldest_seen(sequences, row // GROUP + task.position_shift)
+
+        sums = ()
         for s in tl.static_range(len(VALUES.placements)):
-            if VALUES.offset == 0:
-                values = [part.T for part in keys[s]]
-            else:
-                values = _value_levels(page, slots, placement(VALUES, s), PTX)
-            scales = tl.where(seen, load_scales(page, slots, placement(VALUES, s)), 0)
-            added += (_add(values, (weights * scales[:, None]).to(tl.bfloat16), sums[s], decay),)
-        sums = added
+            sums += (_zero_parts(placement(VALUES, s), ROWS),)
+        row_max, row_sum = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
+        lanes, length = tl.arange(0, TILE), (task.high - task.low).to(tl.uint32)
+        for tile in range(first_tile, end_tile):
+            block = tl.load(table + tl.cast(tile, tl.uint32) // TILES)
+            page = head_pages + block.to(tl.int64) * pages.block_stride
+            slots = ((TILES - 1) & tile) * TILE + lanes
+            # Unsigned, so that one comparison tests both ends.
+            seen = (tile * TILE - task.low + lanes).to(tl.uint32) < length
 
-    if not softmax.is_capped:
-        peak += offset
-    index, total = index * splits + split, tl.where(total == 0, 1, total)
-    tl.store(log_totals + index, peak + tl.log2(total), live)
-    for s in tl.static_range(len(VALUES.placements)):
-        _store_parts(
-            partials + index * VALUES.width, live, sums[s], 1 / total, placement(VALUES, s)
-        )
+            scores, key_planes = _score(page, slots, queries, query_scale, KEYS, PTX)
+            if softmax.is_capped:
+                scores = soft_capped(scores + offset[None, :], softmax.soft_cap)
+            if sequences.slides:
+                in_window = lanes[:, None] >= (oldest - tile * TILE)[None, :]
+                scores = tl.where(in_window, scores, -float("inf"))
+            scores = tl.where(seen[:, None], scores, -float("inf"))
+            weights, decay, row_max = softmax_step(scores, row_max, 0)
+            row_sum = row_sum * decay + tl.sum(weights, 0)
+
+            added = ()
+            for s in tl.static_range(len(VALUES.placements)):
+                if VALUES.offset == 0:
+                    planes = [plane.T for plane in key_planes[s]]
+                else:
+                    planes = _value_planes(page, slots, placement(VALUES, s))
+                values = levels(planes, placement(VALUES, s).bits, tl.bfloat16, PTX)
+                scales = tl.where(seen, load_scales(page, slots, placement(VALUES, s)), 0)
+                scaled = (weights * scales[:, None]).to(tl.bfloat16)
+                added += (_add(values, scaled, sums[s], decay),)
+            sums = added
+
+        if not softmax.is_capped:
+            row_max += offset
+        own_row = kv_head.to(tl.int64) * task_rows + tl.arange(0, ROWS)
+        slot = own_row * (programs + num_tasks) + program + number
+        _store_piece(pieces, slot, tl.arange(0, ROWS) < task_rows, sums, row_max, row_sum, VALUES)
+        number += 1
+        continues = has_more & (number < num_tasks)
 
 
 @triton.jit
@@ -128,92 +129,68 @@ def _dot(codes: tl.tensor, by_row: tl.tensor, total: tl.tensor) -> tl.tensor:
     return total
 
 
-@triton.jit
-def _columns(PLACE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A plane's byte columns, padded, and which of them exist."""
-    COUNT: tl.constexpr = PLACE.width // parts_of(PLACE.bits)
-    columns = tl.arange(0, padded(COUNT))
-    return columns, columns < COUNT
+@triton.constexpr_function
+def _columns(place: tl.constexpr) -> int:
+    """The byte columns of one plane of a segment."""
+    return place.width // parts_of(place.bits)
 
 
 @triton.jit
-def _load_parts(vectors: tl.tensor, live: tl.tensor, PLACE: tl.constexpr) -> tl.tuple:
-    columns, real = _columns(PLACE)
-    first = vectors[None, :] + PLACE.start + columns[:, None] * parts_of(PLACE.bits)
-    parts = ()
-    for part in tl.static_range(parts_of(PLACE.bits)):
-        parts += (tl.load(first + part, real[:, None] & live[None, :], 0),)
-    return parts
+def _entries(PLACE: tl.constexpr) -> tl.tensor:
+    """A segment's coordinates as a row, padded as its planes' columns are."""
+    return tl.arange(0, padded(_columns(PLACE)) * parts_of(PLACE.bits))[None, :]
+
+
+@triton.jit
+def _load_queries(
+    mapped: MappedQueries, index: tl.tensor, live: tl.tensor, KEYS: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """Each segment's parts as float16 `[columns, rows]`, their factor, and the rows' offsets."""
+    starts, offset = mapped.vectors + index * KEYS.width, tl.load(mapped.offsets + index, live, 0)
+    segments, largest = (), 1e-30
+    for s in tl.static_range(len(KEYS.placements)):
+        entries = _entries(placement(KEYS, s))
+        mask = live[:, None] & (entries < placement(KEYS, s).width)
+        segments += (tl.load(starts[:, None] + placement(KEYS, s).start + entries, mask, 0),)
+        largest = tl.maximum(largest, tl.max(tl.abs(segments[s])))
+    queries = ()
+    for s in tl.static_range(len(KEYS.placements)):
+        narrowed = (segments[s] * (_LARGEST_QUERY / largest)).to(tl.float16)
+        parts = split_interleaved(narrowed, parts_of(placement(KEYS, s).bits))
+        queries += ([part.T for part in parts],)
+    return queries, largest / _LARGEST_QUERY, offset
+
+
+@triton.jit
+def _score(
+    page: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tuple,
+    query_scale: tl.tensor,
+    KEYS: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    """A tile's `[tokens, rows]` scores, and each segment's planes, which MLA's values reuse."""
+    planes, scores = (), tl.zeros((slots.shape[0], queries[0][0].shape[1]), tl.float32)
+    for s in tl.static_range(len(KEYS.placements)):
+        planes += (_key_planes(page, slots, placement(KEYS, s)),)
+        keys, products = (
+            levels(planes[s], placement(KEYS, s).bits, tl.float16, PTX),
+            tl.zeros_like(scores),
+        )
+        for part in tl.static_range(len(keys)):
+            products = _dot(keys[part], queries[s][part], products)
+        term = products * (load_scales(page, slots, placement(KEYS, s)) * query_scale)[:, None]
+        scores = scores + term if s else term
+    return scores, planes
 
 
 @triton.jit
 def _zero_parts(PLACE: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
     parts = ()
     for _ in tl.static_range(parts_of(PLACE.bits)):
-        parts += (tl.zeros((padded(PLACE.width // parts_of(PLACE.bits)), ROWS), tl.float32),)
+        parts += (tl.zeros((padded(_columns(PLACE)), ROWS), tl.float32),)
     return parts
-
-
-@triton.jit
-def _store_parts(
-    vectors: tl.tensor, live: tl.tensor, parts: tl.tuple, factor: tl.tensor, PLACE: tl.constexpr
-) -> None:
-    columns, real = _columns(PLACE)
-    first = vectors[None, :] + PLACE.start + columns[:, None] * parts_of(PLACE.bits)
-    for part in tl.static_range(parts_of(PLACE.bits)):
-        tl.store(first + part, parts[part] * factor[None, :], real[:, None] & live[None, :])
-
-
-@triton.jit
-def load_levels(
-    page: tl.tensor,
-    slots: tl.tensor,
-    columns: tl.tensor,
-    real: tl.tensor,
-    PLACE: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tuple:
-    PLANE_STRIDE: tl.constexpr = PLACE.width // parts_of(PLACE.bits) * PLACE.byte_stride
-    first = page + (PLACE.offset + slots * PLACE.token_stride + columns * PLACE.byte_stride)
-    planes, parts = (), ()
-    for plane in tl.static_range(planes_of(PLACE.bits)):
-        planes += (tl.load(first + plane * PLANE_STRIDE, real, 0),)
-    for part in tl.static_range(parts_of(PLACE.bits)):
-        parts += (levels(planes, PLACE.bits, part, PTX),)
-    return parts
-
-
-@triton.jit
-def _key_levels(
-    page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr
-) -> tl.tuple:
-    """Each part as `[tokens, columns]`."""
-    columns, real = _columns(PLACE)
-    return load_levels(page, slots[:, None], columns[None, :], real[None, :], PLACE, PTX)
-
-
-@triton.jit
-def _value_levels(
-    page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr, PTX: tl.constexpr
-) -> tl.tuple:
-    """Each part as `[columns, tokens]`."""
-    columns, real = _columns(PLACE)
-    return load_levels(page, slots[None, :], columns[:, None], real[:, None], PLACE, PTX)
-
-
-@triton.jit
-def load_scales(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
-    pairs = tl.load((page + PLACE.scale_offset).to(tl.pointer_type(tl.uint32)) + slots)
-    bits = pairs & 0xFFFF0000 if PLACE.scale_half else pairs << 16
-    return bits.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _products(keys: tl.tuple, queries: tl.tuple) -> tl.tensor:
-    products = tl.zeros((keys[0].shape[0], queries[0].shape[1]), tl.float32)
-    for part in tl.static_range(len(keys)):
-        products = _dot(keys[part], queries[part], products)
-    return products
 
 
 @triton.jit
@@ -222,3 +199,62 @@ def _add(values: tl.tuple, weights: tl.tensor, sums: tl.tuple, decay: tl.tensor)
     for part in tl.static_range(len(values)):
         added += (_dot(values[part], weights, sums[part] * decay[None, :]),)
     return added
+
+
+@triton.jit
+def _store_piece(
+    pieces: Results,
+    slot: tl.tensor,
+    wanted: tl.tensor,
+    sums: tl.tuple,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    VALUES: tl.constexpr,
+) -> None:
+    """The merge multiplies other sequences' vectors by zero, so only the lse may carry a NaN."""
+    row_sum = tl.where(row_sum == 0, 1, row_sum)
+    lse = row_max + tl.log2(row_sum)
+    for s in tl.static_range(len(VALUES.placements)):
+        parts, poison = (), tl.zeros_like(sums[s][0])
+        for part in tl.static_range(len(sums[s])):
+            vectors = sums[s][part] * (1 / row_sum)[None, :]
+            poison += vectors * 0
+            parts += (finite_or_zero(vectors).T,)
+        lse += tl.sum(poison, 0)
+        entries = _entries(placement(VALUES, s))
+        target = pieces.vectors + slot[:, None] * VALUES.width + placement(VALUES, s).start
+        mask = wanted[:, None] & (entries < placement(VALUES, s).width)
+        tl.store(target + entries, join_interleaved(parts), mask)
+    tl.store(pieces.lse + slot, lse, wanted)
+
+
+@triton.jit
+def load_planes(
+    page: tl.tensor, slots: tl.tensor, columns: tl.tensor, real: tl.tensor, PLACE: tl.constexpr
+) -> tl.tuple:
+    first = page + (PLACE.offset + slots * PLACE.token_stride + columns * PLACE.byte_stride)
+    planes = ()
+    for plane in tl.static_range(planes_of(PLACE.bits)):
+        planes += (tl.load(first + plane * _columns(PLACE) * PLACE.byte_stride, real, 0),)
+    return planes
+
+
+@triton.jit
+def _key_planes(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tuple:
+    """Each plane as `[tokens, columns]`."""
+    columns = tl.arange(0, padded(_columns(PLACE)))[None, :]
+    return load_planes(page, slots[:, None], columns, columns < _columns(PLACE), PLACE)
+
+
+@triton.jit
+def _value_planes(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tuple:
+    """Each plane as `[columns, tokens]`."""
+    columns = tl.arange(0, padded(_columns(PLACE)))[:, None]
+    return load_planes(page, slots[None, :], columns, columns < _columns(PLACE), PLACE)
+
+
+@triton.jit
+def load_scales(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
+    pairs = tl.load((page + PLACE.scale_offset).to(tl.pointer_type(tl.uint32)) + slots)
+    bits = pairs & 0xFFFF0000 if PLACE.scale_half else pairs << 16
+    return bits.to(tl.float32, bitcast=True)

@@ -1,6 +1,7 @@
 """What the launcher needs to know about a GPU, found out once."""
 
 import functools
+import itertools
 import warnings
 from typing import NamedTuple
 
@@ -29,17 +30,18 @@ def _look_up_all(
     planes = ()
     for plane in tl.static_range(planes_of(BITS)):
         planes += (tl.load(packed + plane * COLUMNS + columns),)
+    parts = levels(planes, BITS, out.dtype.element_ty, PTX)
     for part in tl.static_range(parts_of(BITS)):
-        tl.store(out + columns * parts_of(BITS) + part, levels(planes, BITS, part, PTX))
+        tl.store(out + columns * parts_of(BITS) + part, parts[part])
 
 
 def lookup_is_right(device: torch.device, use_ptx: bool) -> bool:
     """Whether the device decodes every byte value, at every width, as the layout defines."""
     generator = torch.Generator().manual_seed(0)
-    for bits in FIELDS:
+    for bits, dtype in itertools.product(FIELDS, (torch.bfloat16, torch.float16)):
         count = _COLUMNS * num_planes(bits)
         packed = torch.randperm(count, generator=generator, device="cpu").to(torch.uint8)
-        expected = torch.tensor(Segment(1, bits).levels, dtype=torch.bfloat16, device="cpu")[
+        expected = torch.tensor(Segment(1, bits).levels, dtype=dtype, device="cpu")[
             from_planes(packed, bits).int()
         ]
         found = torch.empty_like(expected, device=device)

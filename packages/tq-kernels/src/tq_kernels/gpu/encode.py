@@ -1,157 +1,177 @@
-"""The fused store: centre, map, round with feedback, pack, and copy the exact tokens."""
+"""The encoder: centre, map, round with feedback and pack the queued tokens of many layers at once.
+
+A program takes one segment of one KV head for a block of tokens. It learns the segment's shape and
+bits from a record in memory, so one compiled kernel serves layers of every width.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from tq_kernels import tables
-from tq_kernels.gpu.lookup import field_of, parts_of, planes_of, target_rms_of
-from tq_kernels.gpu.memory import (
-    PAGE_TOKENS,
-    RUN,
-    Encoder,
-    Exact,
-    Pages,
-    Rows,
-    Sequences,
-    load_vectors,
-    padded,
-    placement,
-    row_at,
-    token_at,
+from tq_kernels import layout, tables
+from tq_kernels.gpu.arithmetic import (
+    join_interleaved,
+    precise_dot,
+    split_bfloat16,
+    split_interleaved,
 )
+from tq_kernels.gpu.lookup import field_of, parts_of, planes_of
+from tq_kernels.gpu.memory import PAGE_TOKENS, RUN
+from tq_kernels.gpu.staging import ENTRY_FIELDS, QueueEntry
 
-TOKENS = tl.constexpr(16)
 _REACH = tl.constexpr(tables.REACH)
+_MAX_BITS = tl.constexpr(max(layout.FIELDS))
 
 
-@triton.jit
-def store_tokens(
-    key: Rows,
-    value: Rows,
-    keys: Encoder,
-    values: Encoder,
-    pages: Pages,
-    recent: Exact,
-    sinks: Exact,
-    sequences: Sequences,
-    nearest: tl.tensor,
-    page_table_stride: tl.tensor,
-    num_seqs: tl.tensor,
-    side: tl.tensor,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
+class SegmentRecord(NamedTuple):
+    """What the encoder needs to know of one segment. On the device the fields are int64."""
+
+    mean: Any
+    analysis: Any
+    probe: Any
+    feedback: Any
+    """These four are the addresses of the codec's tensors, at the segment's corner of head 0."""
+    codec_dim: Any
+    codec_width: Any
+    first_input: Any
+    num_inputs: Any
+    """The entries of a staged vector that the segment depends on."""
+    token_dim: Any
+    kv_heads: Any
+    width: Any
+    bits: Any
+    pages: Any
+    block_stride: Any
+    head_stride: Any
+    offset: Any
+    token_stride: Any
+    byte_stride: Any
+    scale_offset: Any
+    """These four are in bytes within a page, as in a `Placement`."""
+
+
+_RECORD_FIELDS = tl.constexpr(len(SegmentRecord._fields))
+
+
+class Rounding(NamedTuple):
+    """The arrays of `tq_kernels.tables` on the device. Their first index is the bits."""
+
+    nearest_code: Any
+    nearest_level: Any
+    target_rms: Any
+
+
+@triton.jit(do_not_specialize=["num_segments"])
+def encode_queue(
+    queue: tl.tensor,
+    rounding: Rounding,
+    num_segments: tl.tensor,
+    DTYPE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
-    """Store keys (`side` 0) or values of one head and `TOKENS` tokens, from any sequences."""
-    token, head = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1)
-    number = token + tl.load(sequences.query_starts)
-    live = number < tl.load(sequences.query_starts + num_seqs)
-    if tl.max(live.to(tl.int32)) == 0:
-        return
-    seq = _owner(sequences.query_starts, number, num_seqs)
-    newer = tl.load(sequences.query_starts + seq + 1) - number
-    position = tl.load(sequences.seq_lens + seq) - newer
-
-    column = seq.to(tl.int64) * page_table_stride + position // PAGE_TOKENS
-    block = tl.load(pages.table + column, live, 0).to(tl.int64)
-    page = pages.data + block * pages.block_stride + head.to(tl.int64) * pages.head_stride
-    slot = position % PAGE_TOKENS
-    is_recent = live & (newer <= recent.columns * recent.block_tokens)
-    is_sink = live & (position < sequences.num_sinks)
-    copies = (
-        (token_at(recent, seq, head, position, is_recent), is_recent),
-        (token_at(sinks, seq, head, position, is_sink), is_sink),
+    """Grid: blocks of tokens; KV heads; queue entries times `num_segments`."""
+    first_token, head = tl.program_id(0) * TOKENS, tl.program_id(1)
+    entry_at = queue + tl.program_id(2) // num_segments * ENTRY_FIELDS
+    entry = QueueEntry(*_load_fields(entry_at, ENTRY_FIELDS))
+    record_at = (
+        _pointer(entry.segments, tl.int64) + tl.program_id(2) % num_segments * _RECORD_FIELDS
     )
-    if side == 0:
-        _copy(row_at(key, token, head), live, copies, 0, KEYS.dim)
-        _encode(row_at(key, token, head), live, keys, head, page, slot, nearest, KEYS)
-    elif VALUES.offset > 0:
-        _copy(row_at(value, token, head), live, copies, VALUES.offset, VALUES.dim)
-        _encode(row_at(value, token, head), live, values, head, page, slot, nearest, VALUES)
+    segment = SegmentRecord(*_load_fields(record_at, _RECORD_FIELDS))
+    if (first_token >= entry.num_tokens) | (head >= segment.kv_heads):
+        return
+    token = first_token + tl.arange(0, TOKENS)
+    live, bits, width = token < entry.num_tokens, segment.bits.to(tl.int32), _size(segment.width)
 
+    COPIES: tl.constexpr = THREADS // TOKENS
+    copy = tl.arange(0, THREADS)
+    writes = (first_token + copy // COPIES < entry.num_tokens) & (copy % COPIES == 0)
+    slot = tl.load(_pointer(entry.slots, tl.int64) + first_token + copy // COPIES, writes, 0)
+    page = segment.pages.to(tl.pointer_type(tl.uint8)) + head * segment.head_stride
+    page += slot // PAGE_TOKENS * segment.block_stride
+    first_byte = page + segment.offset + slot % PAGE_TOKENS * segment.token_stride
+    scales = page + segment.scale_offset + slot % PAGE_TOKENS * 4
 
-@triton.jit
-def _owner(starts: tl.tensor, number: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """By bisection, the last of `count` sequences to start at or before each `number`."""
-    low, remaining = tl.zeros_like(number), count
-    while remaining > 1:
-        middle = low + remaining // 2
-        low = tl.where(tl.load(starts + middle) <= number, middle, low)
-        remaining -= remaining // 2
-    return low
-
-
-@triton.jit
-def _copy(
-    source: tl.tensor, live: tl.tensor, copies: tl.tuple, OFFSET: tl.constexpr, DIM: tl.constexpr
-) -> None:
-    vectors, entries = load_vectors(source, live, DIM), tl.arange(0, padded(DIM))[None, :]
-    for i in tl.static_range(2):
-        target, kept = copies[i]
-        tl.store(target[:, None] + OFFSET + entries, vectors, kept[:, None] & (entries < DIM))
-
-
-@triton.jit
-def _encode(
-    source: tl.tensor,
-    live: tl.tensor,
-    maps: Encoder,
-    head: tl.tensor,
-    page: tl.tensor,
-    slot: tl.tensor,
-    nearest: tl.tensor,
-    SIDE: tl.constexpr,
-) -> None:
-    for segment in tl.static_range(len(SIDE.placements)):
-        _encode_segment(
-            source, live, maps, head, page, slot, nearest, SIDE, placement(SIDE, segment)
-        )
-
-
-@triton.jit
-def _encode_segment(
-    source: tl.tensor,
-    live: tl.tensor,
-    maps: Encoder,
-    head: tl.tensor,
-    page: tl.tensor,
-    slot: tl.tensor,
-    nearest: tl.tensor,
-    SIDE: tl.constexpr,
-    PLACE: tl.constexpr,
-) -> None:
-    run, columns = tl.arange(0, RUN), tl.arange(0, padded(PLACE.width))[None, :]
-    real = columns < PLACE.width
-    pending = tl.zeros((live.shape[0], padded(PLACE.width)), tl.float32)
-    probe = tl.zeros_like(pending)
-    for first in range(0, SIDE.dim, RUN):
-        entry = head * SIDE.dim + first + run
-        centred = tl.load(source[:, None] + first + run[None, :], live[:, None], 0).to(tl.float32)
-        centred -= tl.load(maps.mean + entry)[None, :]
-        offsets = entry[:, None] * SIDE.width + PLACE.start + columns
-        pending = tl.dot(centred, tl.load(maps.analysis + offsets, real, 0), pending, "tf32x3")
-        probe = tl.dot(centred, tl.load(maps.probe + offsets, real, 0), probe, "tf32x3")
-
+    vector = (token * segment.kv_heads + head) * _size(segment.token_dim)
+    inputs = _pointer(entry.vectors, DTYPE) + vector + _size(segment.first_input)
+    pending, probe = _analyse(inputs, live, segment, head, WIDTH)
     wanted = tl.sum(probe * pending, 1)
-    rms = tl.sqrt(tl.sum(pending * pending, 1) / PLACE.width)
-    pending *= (target_rms_of(PLACE.bits) / tl.where(rms > 0, rms, 1))[:, None]
-    achieved = tl.zeros_like(wanted)
-    feedback = maps.feedback + (head * SIDE.width + PLACE.start) * SIDE.width + PLACE.start
-    target = page + PLACE.offset + slot * PLACE.token_stride
-    # Within a run coordinates are rounded one by one; a product carries the errors to the rest.
-    for first in tl.range(0, PLACE.width, RUN, num_stages=1):
-        own = feedback + first * SIDE.width + first
-        codes, rounded, errors = _round(
-            _run_at(pending, first), own, nearest, SIDE.width, PLACE.bits
-        )
-        achieved += tl.sum(rounded * _run_at(probe, first), 1)
-        onward = tl.load(feedback + (first + run)[:, None] * SIDE.width + columns, real, 0)
-        # Splitting the operands for tensor cores would take more registers than there are.
-        pending = tl.dot(-errors, onward, pending, "ieee")
-        _pack(codes, target, first, live, PLACE)
+    rms = tl.sqrt(tl.sum(pending * pending, 1) / width)
+    pending *= (tl.load(rounding.target_rms + bits) / tl.where(rms > 0, rms, 1))[:, None]
 
+    # Within a run coordinates are rounded one by one. A product then takes each error from its own
+    # coordinate and feeds it to the later ones, so that `pending` ends up as the levels.
+    stride = _size(segment.codec_width)
+    feedback = _pointer(segment.feedback, tl.float32) + head * stride * stride
+    onward = _load_feedback(feedback, 0, stride, width, WIDTH)
+    for first in tl.range(0, width, RUN, num_stages=1, disable_licm=True):
+        own = feedback + first * stride + first
+        codes, errors = _round_run(_run_at(pending, first), own, stride, rounding, bits, COPIES)
+        diagonal = first + tl.arange(0, RUN)[:, None] == tl.arange(0, WIDTH)[None, :]
+        spread = split_bfloat16(tl.where(diagonal, 1, onward))
+        onward = _load_feedback(feedback, first + RUN, stride, width, WIDTH)
+        pending = precise_dot(split_bfloat16(-errors), spread, pending)
+        for BITS in tl.static_range(1, _MAX_BITS + 1):
+            if bits == BITS:
+                _pack(codes, first_byte, writes, first, segment, BITS)
+
+    achieved = tl.sum(probe * pending, 1)
     scale = tl.where(achieved == 0, 0, wanted / tl.where(achieved == 0, 1, achieved))
-    scales = (page + PLACE.scale_offset).to(tl.pointer_type(tl.bfloat16))
-    tl.store(scales + 2 * slot + PLACE.scale_half, scale.to(tl.bfloat16), live)
+    scale = tl.broadcast_to(scale[:, None], (TOKENS, COPIES)).reshape(THREADS)
+    tl.store(scales.to(tl.pointer_type(tl.bfloat16)), scale.to(tl.bfloat16), writes)
+
+
+@triton.jit
+def _load_fields(start: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    fields = ()
+    for i in tl.static_range(COUNT):
+        fields += (tl.load(start + i),)
+    return fields
+
+
+@triton.jit
+def _pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The compiler is told of the alignment, which lets it load 16 bytes at a time."""
+    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
+
+
+@triton.jit
+def _size(field: tl.tensor) -> tl.tensor:
+    """A count of a vector's entries, in a form that shows the compiler its divisor."""
+    return field.to(tl.int32) // RUN * RUN
+
+
+@triton.jit
+def _analyse(
+    inputs: tl.tensor, live: tl.tensor, segment: SegmentRecord, head: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The centred vectors times the codec's `analysis`, and times its `probe`."""
+    run, columns = tl.arange(0, RUN), tl.arange(0, WIDTH)[None, :]
+    real = columns < _size(segment.width)
+    target = tl.zeros((live.shape[0], WIDTH), tl.float32)
+    probe = tl.zeros_like(target)
+    for first in range(0, _size(segment.num_inputs), RUN):
+        entry = head * _size(segment.codec_dim) + first + run
+        vectors = tl.load(inputs[:, None] + first + run[None, :], live[:, None], 0).to(tl.float32)
+        mean = tl.load(_pointer(segment.mean, tl.float32) + entry)
+        offsets = entry[:, None] * _size(segment.codec_width) + columns
+        analysis = tl.load(_pointer(segment.analysis, tl.float32) + offsets, real, 0)
+        directions = tl.load(_pointer(segment.probe, tl.float32) + offsets, real, 0)
+        centred = split_bfloat16(vectors - mean[None, :])
+        target = precise_dot(centred, split_bfloat16(analysis), target)
+        probe = precise_dot(centred, split_bfloat16(directions), probe)
+    return target, probe
+
+
+@triton.jit
+def _load_feedback(
+    feedback: tl.tensor, first: tl.tensor, stride: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """The feedback's rows for the run at `first`. Only their upper triangle is read."""
+    rows, columns = first + tl.arange(0, RUN)[:, None], tl.arange(0, WIDTH)[None, :]
+    return tl.load(feedback + rows * stride + columns, (columns >= first) & (columns < width), 0)
 
 
 @triton.jit
@@ -163,60 +183,51 @@ def _run_at(x: tl.tensor, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _round(
+def _round_run(
     run: tl.tensor,
     feedback: tl.tensor,
-    nearest: tl.tensor,
-    STRIDE: tl.constexpr,
-    BITS: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """The run is taken apart into columns, so that no step of the recurrence crosses threads."""
-    columns = _unstack(run)
-    codes, rounded, errors = (), (), ()
+    stride: tl.tensor,
+    rounding: Rounding,
+    bits: tl.tensor,
+    COPIES: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
+    """Each coordinate's codes, and the run's rounding errors as `[tokens, RUN]`.
+
+    Each token is repeated `COPIES` times, to make as many as there are threads. Triton then gives
+    each thread a whole run, and no step of the recurrence crosses threads.
+    """
+    TOKENS: tl.constexpr = run.shape[0]
+    copies = tl.broadcast_to(run[:, None, :], (TOKENS, COPIES, RUN)).reshape(TOKENS * COPIES, RUN)
+    columns, codes, errors = split_interleaved(copies, RUN), (), ()
     for i in tl.static_range(RUN):
-        x = columns[i]
+        x = columns[i].reshape(TOKENS * COPIES)
         for j in tl.static_range(i):
-            x -= errors[j] * tl.load(feedback + j * STRIDE + i)
-        cell = 2 * x + _REACH
-        cell = tl.where(cell > 0, tl.minimum(cell, 2 * _REACH - 1), 0).to(tl.int32)
-        level = tl.load(nearest + (2 * BITS + 1) * 2 * _REACH + cell)
-        codes += (tl.load(nearest + 2 * BITS * 2 * _REACH + cell).to(tl.int32),)
-        rounded += (level,)
-        errors += (x - level,)
-    return codes, _stack(rounded), _stack(errors)
-
-
-@triton.jit
-def _unstack(run: tl.tensor) -> tl.tuple:
-    pieces = (tl.reshape(run, (run.shape[0], 2, 2, 2, 2)),)
-    for _ in tl.static_range(4):
-        pieces = [tl.split(piece)[0] for piece in pieces] + [tl.split(piece)[1] for piece in pieces]
-    return pieces
-
-
-@triton.jit
-def _stack(pieces: tl.tuple) -> tl.tensor:
-    for level in tl.static_range(4):
-        joined = ()
-        for i in tl.static_range(8 >> level):
-            joined += (tl.join(pieces[i], pieces[i + (8 >> level)]),)
-        pieces = joined
-    return tl.reshape(pieces[0], (pieces[0].shape[0], RUN))
+            x -= errors[j] * tl.load(feedback + j * stride + i)
+        # A NaN gets the first cell.
+        cell = tl.minimum(tl.maximum(2 * x + _REACH, 0), 2 * _REACH - 1).to(tl.uint32)
+        errors += (x - tl.load(rounding.nearest_level + bits * 2 * _REACH + cell),)
+        codes += (tl.load(rounding.nearest_code + bits * 2 * _REACH + cell).to(tl.int32),)
+    return codes, tl.max(join_interleaved(errors).reshape(TOKENS, COPIES, RUN), 1)
 
 
 @triton.jit
 def _pack(
-    codes: tl.tuple, target: tl.tensor, first: tl.tensor, live: tl.tensor, PLACE: tl.constexpr
+    codes: tl.tuple,
+    first_byte: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    segment: SegmentRecord,
+    BITS: tl.constexpr,
 ) -> None:
-    PARTS: tl.constexpr = parts_of(PLACE.bits)
-    for plane in tl.static_range(planes_of(PLACE.bits)):
+    """Store the codes of the run that starts at coordinate `first`."""
+    PARTS: tl.constexpr = parts_of(BITS)
+    for plane in tl.static_range(planes_of(BITS)):
         for column in tl.static_range(RUN // PARTS):
             byte = tl.zeros_like(codes[0])
             for pair in tl.static_range(PARTS // 2):
                 nibbles = (
                     codes[column * PARTS + 2 * pair] | codes[column * PARTS + 2 * pair + 1] << 4
                 )
-                kept = nibbles & field_of(PLACE.bits, pair, plane, 2)
-                byte |= kept << field_of(PLACE.bits, pair, plane, 1)
-            index = plane * (PLACE.width // PARTS) + first // PARTS + column
-            tl.store(target + index * PLACE.byte_stride, byte.to(tl.uint8), live)
+                byte |= (nibbles & field_of(BITS, pair, plane, 2)) << field_of(BITS, pair, plane, 1)
+            index = (plane * _size(segment.width) + first) // PARTS + column
+            tl.store(first_byte + index * segment.byte_stride.to(tl.int32), byte.to(tl.uint8), live)

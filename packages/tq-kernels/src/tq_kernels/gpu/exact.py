@@ -1,213 +1,209 @@
-"""The last launch: merge the splits, go on over the exact tokens, and map the result back."""
+"""Attention over the exact tokens: the sinks, the recent window, and the step's own tokens."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from tq_kernels.gpu.arithmetic import (
+    pinned,
+    soft_capped,
+    softmax_step,
+)
 from tq_kernels.gpu.memory import (
-    LOG2_E,
     NO_SCORE,
-    RUN,
-    Exact,
-    Maps,
+    ExactTokens,
+    Results,
     Rows,
     Sequences,
     Softmax,
+    load_now,
     load_vectors,
     new_tokens,
     oldest_seen,
     padded,
     row_at,
-    soft_capped,
-    split_pages,
     token_at,
 )
 
 
-@triton.jit(do_not_specialize=["splits"])
-def finish_attention(
+class _Queries(NamedTuple):
+    chunks: Any
+    position: Any
+
+
+class _Items(NamedTuple):
+    """The sinks from `oldest` on, then the positions from `first` up to `end`, numbered as one run.
+
+    A decode step thus gathers all its exact tokens in one tile, and waits for memory once.
+    """
+
+    oldest: Any
+    num_sinks: Any
+    first: Any
+    num_stored: Any
+    """The items before the first new token."""
+    end: Any
+    token_shift: Any
+    """What to add to a new token's position to get its index in the step."""
+
+
+class _Running(NamedTuple):
+    """The state of an online softmax."""
+
+    total: Any
+    row_max: Any
+    row_sum: Any
+
+
+@triton.jit
+def attend_exact(
+    results: Results,
     query: Rows,
-    key: Rows,
-    value: Rows,
-    out: Rows,
-    values: Maps,
-    recent: Exact,
-    sinks: Exact,
-    sequences: Sequences,
+    tokens: ExactTokens,
     softmax: Softmax,
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    splits: tl.tensor,
+    seq: tl.tensor,
+    kv_head: tl.tensor,
+    first_row: tl.tensor,
+    num_rows: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
-    SPLITS: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
-    """Grid: blocks of rows; KV heads; sequences."""
-    first_row, kv_head, seq = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    """Fill `results [kv_heads, num_rows]` for `ROWS` of a sequence's rows."""
+    sequences = tokens.sequences
+    exact_start = load_now(sequences.exact_starts + seq)
     token, start, count = new_tokens(sequences, seq)
-    if first_row >= count * GROUP:
-        return
-    row = first_row + tl.arange(0, ROWS)
-    offset, head, live = row // GROUP, kv_head * GROUP + row % GROUP, row < count * GROUP
-
-    # One 64-bit base and small offsets from it take half the registers of 64-bit offsets.
-    heads = tl.num_programs(1) * GROUP
-    base = (token + first_row // GROUP).to(tl.int64) * heads * splits
-    partials, log_totals = partials + base * VALUES.width, log_totals + base
-    index = ((offset - first_row // GROUP) * heads + head) * splits
-    active = split_pages(sequences, seq, start, splits)[2]
-    coded_peak, coded_total = _merge(
-        partials, log_totals, index, live, active, VALUES.width, SPLITS
-    )
-
-    queries = _load_pieces(row_at(query, token + offset, head), live, KEYS.dim)
-    state = (tl.zeros((ROWS, padded(VALUES.dim)), tl.float32), coded_peak, coded_total)
-    asking = (queries, start + offset)
-    oldest = oldest_seen(sequences, start + first_row // GROUP)
-    exact_start = tl.load(sequences.exact_starts + seq)
-    span = (oldest, tl.minimum(sequences.num_sinks, exact_start))
-    state = _absorb_stored(
-        state, asking, sequences, softmax, sinks, seq, kv_head, span, KEYS, VALUES, 16
-    )
-    span = (tl.maximum(oldest, exact_start), start)
-    state = _absorb_stored(
-        state, asking, sequences, softmax, recent, seq, kv_head, span, KEYS, VALUES, min(32, TILE)
-    )
-    visible = tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
-    for first in range(tl.maximum(oldest - start, 0), visible, TILE):
-        item = first + tl.arange(0, TILE)
-        source = token + tl.minimum(item, count - 1)
-        k = _load_pieces(row_at(key, source, kv_head), None, KEYS.dim)
-        v = load_vectors(row_at(value, source, kv_head), None, VALUES.dim)
-        state = _absorb(
-            state, asking, sequences, softmax, k, v, start + item, item[None, :] <= offset[:, None]
+    if first_row < count * GROUP:
+        row = first_row + tl.arange(0, ROWS)
+        live = row < count * GROUP
+        starts = row_at(query, token + row // GROUP, kv_head * GROUP + row % GROUP)
+        queries = _Queries(_load_chunks(starts, live, KEYS.dim), start + row // GROUP)
+        state = _Running(
+            tl.zeros((ROWS, padded(VALUES.dim)), tl.float32),
+            tl.full((ROWS,), NO_SCORE, tl.float32),
+            tl.zeros((ROWS,), tl.float32),
         )
 
-    output, peak, total = state
-    if softmax.has_sinks:
-        total += tl.exp2(tl.load(softmax.sink_logits + head) * LOG2_E - peak)
-    share = tl.exp2(coded_peak - peak)
-    output = _unmap(output, partials + index * VALUES.width, share, live, values, kv_head, VALUES)
-    entries = tl.arange(0, padded(VALUES.dim))[None, :]
-    mean = tl.load(values.mean + kv_head * VALUES.dim + entries, entries < VALUES.dim, 0)
-    result = (output + (share * coded_total)[:, None] * mean) * (1 / total)[:, None]
-    target = row_at(out, token + offset, head)[:, None] + entries
-    tl.store(target, result.to(out.data.dtype.element_ty), live[:, None] & (entries < VALUES.dim))
+        oldest = oldest_seen(sequences, start + first_row // GROUP)
+        num_sinks = tl.maximum(tl.minimum(sequences.num_sinks, exact_start) - oldest, 0)
+        first = tl.maximum(oldest, exact_start)
+        end = start + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
+        num_stored = num_sinks + tl.maximum(start - first, 0)
+        run = _Items(oldest, num_sinks, first, num_stored, end, token - start)
+        # A few new tokens ride along in the last tile, or fill one if nothing is stored.
+        num_gathered = (num_stored // TILE + 1) * TILE
+        for first_item in tl.range(0, num_gathered, TILE, num_stages=1):
+            position, key_starts, value_starts = _locate(
+                tokens, run, seq, kv_head, first_item, VALUES.offset, TILE, THREADS
+            )
+            keys = _load_chunks(key_starts, None, KEYS.dim)
+            values = load_vectors(value_starts, None, VALUES.dim)
+            keys, values = [pinned(chunk) for chunk in keys], pinned(values)
+            state = _absorb(state, _pin(queries), sequences, softmax, keys, values, position)
+
+        queries = _pin(queries)
+        for first_position in range(first + num_gathered - num_sinks, end, TILE):
+            position = first_position + tl.arange(0, TILE)
+            own = token + tl.minimum(position, end - 1) - start
+            keys = _load_chunks(row_at(tokens.key, own, kv_head), None, KEYS.dim)
+            values = load_vectors(row_at(tokens.value, own, kv_head), None, VALUES.dim)
+            state = _absorb(state, queries, sequences, softmax, keys, values, position)
+
+        index = kv_head.to(tl.int64) * num_rows + token * GROUP + row
+        entries = tl.arange(0, padded(VALUES.dim))[None, :]
+        tl.store(results.lse + index, state.row_max + tl.log2(state.row_sum), live)
+        tl.store(
+            results.vectors + index[:, None] * VALUES.dim + entries,
+            state.total * (1 / state.row_sum)[:, None],
+            live[:, None] & (entries < VALUES.dim),
+        )
 
 
 @triton.jit
-def _merge(
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    index: tl.tensor,
-    live: tl.tensor,
-    active: tl.tensor,
-    WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> tl.tuple:
-    """Sum the `active` splits into the first one's place, and return their peak and total."""
-    columns = tl.arange(0, padded(WIDTH))[None, None, :]
-    output = tl.zeros((live.shape[0], padded(WIDTH)), tl.float32)
-    peak, total = tl.full(live.shape, NO_SCORE, tl.float32), tl.zeros(live.shape, tl.float32)
-    for first in tl.range(0, active, SPLITS, num_stages=1):
-        split = first + tl.arange(0, SPLITS)[:, None]
-        slot, real = index[None, :] + split, live[None, :] & (split < active)
-        logs = tl.load(log_totals + slot, real, -float("inf"))
-        source = partials + slot[:, :, None] * WIDTH + columns
-        parts = tl.load(source, real[:, :, None] & (columns < WIDTH), 0)
-        new_peak = tl.maximum(peak, tl.max(logs, 0))
-        shares, decay = tl.exp2(logs - new_peak[None, :]), tl.exp2(peak - new_peak)
-        output = output * decay[:, None] + tl.sum(parts * shares[:, :, None], 0)
-        peak, total = new_peak, total * decay + tl.sum(shares, 0)
-    # Going through memory is the cheap way to slice a tensor's columns, which `_unmap` needs.
-    entries = tl.arange(0, padded(WIDTH))[None, :]
-    tl.debug_barrier()
-    tl.store(partials + index[:, None] * WIDTH + entries, output, live[:, None] & (entries < WIDTH))
-    tl.debug_barrier()
-    return peak, total
+def _position(run: _Items, item: tl.tensor) -> tl.tensor:
+    return tl.where(item < run.num_sinks, run.oldest + item, run.first + item - run.num_sinks)
 
 
 @triton.jit
-def _unmap(
-    output: tl.tensor,
-    coded: tl.tensor,
-    share: tl.tensor,
-    live: tl.tensor,
-    maps: Maps,
-    kv_head: tl.tensor,
-    VALUES: tl.constexpr,
-) -> tl.tensor:
-    """`output + share * coded @ synthesis`, where `coded` points to each row's vector."""
-    for first in range(0, VALUES.width, RUN):
-        columns = first + tl.arange(0, RUN)
-        starts = maps.synthesis + (kv_head * VALUES.width + columns) * VALUES.dim
-        directions = load_vectors(starts, None, VALUES.dim)
-        run = tl.load(coded[:, None] + columns[None, :], live[:, None], 0) * share[:, None]
-        output = tl.dot(run, directions, output, "tf32")
-    return output
-
-
-@triton.jit
-def _load_pieces(starts: tl.tensor, live: tl.tensor | None, DIM: tl.constexpr) -> tl.tuple:
-    """Vectors cut into pieces whose sizes are powers of two: 576 is 512 and 64, not 1,024."""
-    pieces = ()
-    for bit in tl.static_range(4, 12):
-        if DIM >> bit & 1:
-            pieces += (load_vectors(starts + (DIM >> bit + 1 << bit + 1), live, 1 << bit),)
-    return pieces
-
-
-@triton.jit
-def _absorb_stored(
-    state: tl.tuple,
-    asking: tl.tuple,
-    sequences: Sequences,
-    softmax: Softmax,
-    pool: Exact,
+def _locate(
+    tokens: ExactTokens,
+    run: _Items,
     seq: tl.tensor,
     kv_head: tl.tensor,
-    span: tl.tuple,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
+    first_item: tl.tensor,
+    VALUE_OFFSET: tl.constexpr,
     TILE: tl.constexpr,
-) -> tl.tuple:
-    for first in tl.range(span[0], span[1], TILE, num_stages=1):
-        position = first + tl.arange(0, TILE)
-        stored = token_at(pool, seq, kv_head, tl.minimum(position, span[1] - 1), True)
-        k = _load_pieces(stored, None, KEYS.dim)
-        v = load_vectors(stored + VALUES.offset, None, VALUES.dim)
-        state = _absorb(
-            state, asking, sequences, softmax, k, v, position, position[None, :] < span[1]
-        )
-    return state
+    THREADS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's positions, and where its keys and values start. Items past the end repeat the last.
+
+    Items are repeated to make as many as there are threads. Each thread then looks up one, where
+    it would otherwise look up every item that it later loads a part of, one after another.
+    """
+    item = first_item + tl.arange(0, THREADS) // (THREADS // TILE)
+    position, is_sink, is_new = _position(run, item), item < run.num_sinks, item >= run.num_stored
+    stored = tl.where(
+        is_sink,
+        token_at(tokens.sinks, seq, kv_head, position, is_sink, 0),
+        token_at(tokens.recent, seq, kv_head, position, ~is_sink & ~is_new, run.first),
+    )
+    own = tl.minimum(position, run.end - 1) + run.token_shift
+    key_starts = tl.where(is_new, row_at(tokens.key, own, kv_head), stored)
+    value_starts = tl.where(is_new, row_at(tokens.value, own, kv_head), stored + VALUE_OFFSET)
+    return (
+        _position(run, first_item + tl.arange(0, TILE)),
+        _one_copy(key_starts, TILE, tokens.alignment),
+        _one_copy(value_starts, TILE, tokens.alignment),
+    )
+
+
+@triton.jit
+def _one_copy(starts: tl.tensor, TILE: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    addresses = tl.max(starts.to(tl.int64).reshape(TILE, starts.shape[0] // TILE), 1)
+    return tl.multiple_of(addresses.to(starts.dtype), ALIGNMENT)
+
+
+@triton.jit
+def _pin(queries: _Queries) -> _Queries:
+    return _Queries([pinned(chunk) for chunk in queries.chunks], queries.position)
+
+
+@triton.jit
+def _load_chunks(starts: tl.tensor, live: tl.tensor | None, DIM: tl.constexpr) -> tl.tuple:
+    """Vectors cut into chunks whose sizes are powers of two: 576 is 512 and 64, not 1,024."""
+    chunks = ()
+    for bit in tl.static_range(4, 12):
+        if DIM >> bit & 1:
+            chunks += (load_vectors(starts + (DIM >> bit + 1 << bit + 1), live, 1 << bit),)
+    return chunks
 
 
 @triton.jit
 def _absorb(
-    state: tl.tuple,
-    asking: tl.tuple,
+    state: _Running,
+    queries: _Queries,
     sequences: Sequences,
     softmax: Softmax,
     keys: tl.tuple,
     values: tl.tensor,
     position: tl.tensor,
-    visible: tl.tensor,
-) -> tl.tuple:
-    """One step of the online softmax (Milakov and Gimelshein, 2018; FlashAttention)."""
-    output, peak, total = state
-    queries, own_position = asking
-    scores = tl.zeros((output.shape[0], values.shape[0]), tl.float32)
-    for piece in tl.static_range(len(keys)):
-        scores = tl.dot(queries[piece], keys[piece].T, scores, "tf32x3")
+) -> _Running:
+    """Add a tile of tokens, which each query sees if they are at or before its own position."""
+    scores = tl.zeros((state.total.shape[0], values.shape[0]), tl.float32)
+    for chunk in tl.static_range(len(keys)):
+        scores = tl.dot(queries.chunks[chunk], keys[chunk].T, scores, "tf32x3")
     scores *= softmax.scale
     if softmax.is_capped:
         scores = soft_capped(scores, softmax.soft_cap)
+    visible = position[None, :] <= queries.position[:, None]
     if sequences.slides:
-        visible &= position[None, :] >= oldest_seen(sequences, own_position)[:, None]
-    scores = tl.where(visible, scores, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    output = tl.dot(weights.to(values.dtype), values, output * decay[:, None], "tf32x3")
-    return output, new_peak, total * decay + tl.sum(weights, 1)
+        visible &= position[None, :] >= oldest_seen(sequences, queries.position)[:, None]
+    weights, decay, row_max = softmax_step(
+        tl.where(visible, scores, -float("inf")), state.row_max, 1
+    )
+    total = tl.dot(weights.to(values.dtype), values, state.total * decay[:, None], "tf32x3")
+    return _Running(total, row_max, state.row_sum * decay + tl.sum(weights, 1))

@@ -3,12 +3,17 @@
 import triton
 import triton.language as tl
 
-from tq_kernels.gpu.coded import load_levels, load_scales
-from tq_kernels.gpu.lookup import parts_of
+from tq_kernels.gpu.arithmetic import (
+    precise_dot,
+    saturated,
+    split_bfloat16,
+)
+from tq_kernels.gpu.coded import load_planes, load_scales
+from tq_kernels.gpu.lookup import levels, parts_of
 from tq_kernels.gpu.memory import (
     PAGE_TOKENS,
     RUN,
-    Exact,
+    ExactPool,
     Maps,
     Pages,
     Rows,
@@ -27,9 +32,10 @@ def read_history(
     keys: Maps,
     values: Maps,
     pages: Pages,
-    recent: Exact,
-    sinks: Exact,
+    recent: ExactPool,
+    sinks: ExactPool,
     sequences: Sequences,
+    page_table: tl.tensor,
     page_table_stride: tl.tensor,
     seq: tl.tensor,
     low: tl.tensor,
@@ -42,14 +48,15 @@ def read_history(
     column, head = low // PAGE_TOKENS + tl.program_id(0), tl.program_id(1)
     position = column * PAGE_TOKENS + tl.arange(0, PAGE_TOKENS)
     live = (position >= low) & (position < high)
-    older = position < tl.load(sequences.exact_starts + seq)
+    exact_start = tl.load(sequences.exact_starts + seq)
+    older = position < exact_start
     is_recent, is_sink = live & ~older, live & older & (position < sequences.num_sinks)
     is_coded = live & older & ~is_sink
     copies = (
-        (token_at(recent, seq, head, position, is_recent), is_recent),
-        (token_at(sinks, seq, head, position, is_sink), is_sink),
+        (token_at(recent, seq, head, position, is_recent, exact_start), is_recent),
+        (token_at(sinks, seq, head, position, is_sink, 0), is_sink),
     )
-    block = tl.load(pages.table + seq.to(tl.int64) * page_table_stride + column).to(tl.int64)
+    block = tl.load(page_table + seq.to(tl.int64) * page_table_stride + column).to(tl.int64)
     page = pages.data + block * pages.block_stride + head.to(tl.int64) * pages.head_stride
     target = row_at(out, position - low, head)
     first = tl.program_id(2) * READ_ENTRIES
@@ -84,7 +91,7 @@ def _read_side(
         synthesis = maps.synthesis + head * SIDE.width * SIDE.dim + entries
         for s in tl.static_range(len(SIDE.placements)):
             vectors += _decode(page, synthesis, real, SIDE.dim, placement(SIDE, s), PTX)
-        tl.store(places, vectors.to(target.dtype.element_ty), is_coded[:, None] & real)
+        tl.store(places, saturated(vectors, target.dtype.element_ty), is_coded[:, None] & real)
 
 
 @triton.jit
@@ -103,11 +110,10 @@ def _decode(
     for first in tl.range(0, PLACE.width // PARTS, RUN, num_stages=1):
         columns = first + tl.arange(0, RUN)
         inside = columns < PLACE.width // PARTS
-        parts = load_levels(page, slots[:, None], columns[None, :], inside[None, :], PLACE, PTX)
+        planes = load_planes(page, slots[:, None], columns[None, :], inside[None, :], PLACE)
+        parts = levels(planes, PLACE.bits, tl.bfloat16, PTX)
         for part in tl.static_range(PARTS):
             rows = (PLACE.start + columns * PARTS + part)[:, None]
             directions = tl.load(synthesis + rows * DIM, inside[:, None] & real, 0)
-            rough = directions.to(tl.bfloat16)
-            rest = (directions - rough.to(tl.float32)).to(tl.bfloat16)
-            total = tl.dot(parts[part], rest, tl.dot(parts[part], rough, total))
+            total = precise_dot((parts[part],), split_bfloat16(directions), total)
     return total * load_scales(page, slots, PLACE)[:, None]

@@ -1,15 +1,16 @@
-"""Packed codes to bfloat16 levels, in registers.
+"""Packed codes to 16-bit floating-point levels, in registers.
 
 `prmt` picks four bytes out of eight by the four low nibbles of a selector, which makes it a table
 look-up. A nibble's top bit asks for the byte's sign instead, and that is zero for 7-bit entries.
 So a 16-entry table takes two look-ups and an OR.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from tq_core import Segment
-from tq_kernels import tables
 from tq_kernels.layout import FIELDS, LEVEL_BIAS, num_parts, num_planes
 
 
@@ -19,7 +20,20 @@ def _table(bits: int) -> tuple[int, ...]:
     return tuple(int.from_bytes(entries[i : i + 4], "little") for i in range(0, 16, 4))
 
 
-def _ptx(bits: int, part: int) -> str:
+class _Float16Kind(NamedTuple):
+    """How a 7-bit byte becomes a number of a 16-bit type, with no conversion instruction."""
+
+    name: str
+    exponent: int
+    """The high byte that makes the number a power of two plus its low byte."""
+    one: int
+
+
+_BFLOAT16 = _Float16Kind("bf16", exponent=0x43, one=0x3F80)
+_FLOAT16 = _Float16Kind("f16", exponent=0x64, one=0x3C00)
+
+
+def _ptx(bits: int, part: int, kind: _Float16Kind) -> str:
     """Four columns (`$2` on, a register a plane) to one part's four levels (`$0`, `$1`).
 
     The two parts of a pair repeat most lines, and the assembler computes those once.
@@ -34,10 +48,13 @@ def _ptx(bits: int, part: int) -> str:
             "or.b32 pair, pair, t",
         ]
     lines += [f"xor.b32 low, zero, {table[0]:#x}", f"xor.b32 high, zero, {table[2]:#x}"]
-    lines += ["xor.b32 flipped, pair, 0x88888888", "xor.b32 exponent, zero, 0x43434343"]
-    # 0x43 above a 7-bit byte is the bfloat16 128 + byte.
-    minus_bias = 0xC300 + LEVEL_BIAS
-    lines += ["mov.b32 one, 0x3f803f80", f"mov.b32 bias, {minus_bias * 0x10001:#x}"]
+    minus_bias = 0x8000 | kind.exponent << 8 | LEVEL_BIAS
+    lines += [
+        "xor.b32 flipped, pair, 0x88888888",
+        f"xor.b32 exponent, zero, {kind.exponent * 0x01010101:#x}",
+        f"mov.b32 one, {kind.one * 0x10001:#x}",
+        f"mov.b32 bias, {minus_bias * 0x10001:#x}",
+    ]
     for half in range(2):
         lines += [f"shr.u32 t, pair, {16 * half}", f"prmt.b32 found, low, {table[1]:#x}, t"]
         if bits == 4:
@@ -48,7 +65,7 @@ def _ptx(bits: int, part: int) -> str:
             ]
         lines += [
             f"prmt.b32 t, found, exponent, {0x4240 + 0x0101 * (part % 2):#x}",
-            f"fma.rn.bf16x2 result{half}, t, one, bias",
+            f"fma.rn.{kind.name}x2 result{half}, t, one, bias",
         ]
     lines += ["mov.b32 $0, result0", "mov.b32 $1, result1"]
     registers = "zero, pair, flipped, low, high, exponent, one, bias, found, t, result0, result1"
@@ -60,11 +77,15 @@ _ALL_BITS = range(1, max(FIELDS) + 1)
 _BIAS = tl.constexpr(LEVEL_BIAS)
 
 # Indexed by bits - 1. As constexprs they take part in Triton's cache key.
-_PTX = tl.constexpr(tuple(tuple(_ptx(b, p) for p in range(num_parts(b))) for b in _ALL_BITS))
+_PTX = tl.constexpr(
+    tuple(
+        tuple((_ptx(b, p, _BFLOAT16), _ptx(b, p, _FLOAT16)) for p in range(num_parts(b)))
+        for b in _ALL_BITS
+    )
+)
 _FIELDS = tl.constexpr(tuple(tuple(tuple(map(tuple, f)) for f in FIELDS[b]) for b in _ALL_BITS))
 _PLANES = tl.constexpr(tuple(num_planes(b) for b in _ALL_BITS))
 _TABLES = tl.constexpr(tuple(_table(b) for b in _ALL_BITS))
-_TARGET_RMS = tl.constexpr(tuple(float(tables.TARGET_RMS[b]) for b in _ALL_BITS))
 
 
 @triton.constexpr_function
@@ -75,11 +96,6 @@ def parts_of(bits: int) -> int:
 @triton.constexpr_function
 def planes_of(bits: int) -> int:
     return _PLANES.value[bits - 1]
-
-
-@triton.constexpr_function
-def target_rms_of(bits: int) -> float:
-    return _TARGET_RMS.value[bits - 1]
 
 
 @triton.constexpr_function
@@ -97,8 +113,9 @@ def _word_of(bits: int, word: int) -> int:
 
 
 @triton.constexpr_function
-def _ptx_of(bits: int, part: int) -> str:
-    return _PTX.value[bits - 1][part]
+def _ptx_of(bits: int, part: int, dtype: tl.dtype) -> str:
+    in_bfloat16, in_float16 = _PTX.value[bits - 1][part]
+    return in_float16 if dtype.is_fp16() else in_bfloat16
 
 
 @triton.constexpr_function
@@ -108,12 +125,27 @@ def _constraints_of(bits: int) -> str:
 
 @triton.jit
 def levels(
-    planes: tl.tuple, BITS: tl.constexpr, PART: tl.constexpr, PTX: tl.constexpr
+    planes: tl.tuple, BITS: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
+) -> tl.tuple:
+    """Each part's levels as bfloat16 or float16, from a uint8 tensor per plane."""
+    parts = ()
+    for part in tl.static_range(parts_of(BITS)):
+        parts += (_part_levels(planes, BITS, part, DTYPE, PTX),)
+    return parts
+
+
+@triton.jit
+def _part_levels(
+    planes: tl.tuple, BITS: tl.constexpr, PART: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """One part's levels, from a uint8 tensor per plane."""
     if PTX:
         found = tl.inline_asm_elementwise(
-            _ptx_of(BITS, PART), _constraints_of(BITS), planes, tl.bfloat16, is_pure=True, pack=4
+            _ptx_of(BITS, PART, DTYPE),
+            _constraints_of(BITS),
+            planes,
+            DTYPE.value,
+            is_pure=True,
+            pack=4,
         )
     else:
         pair = tl.zeros(planes[0].shape, tl.int32)
@@ -124,5 +156,5 @@ def levels(
         low = tl.where((codes & 4) == 0, _word_of(BITS, 0), _word_of(BITS, 1))
         high = tl.where((codes & 4) == 0, _word_of(BITS, 2), _word_of(BITS, 3))
         level = (tl.where(codes < 8, low, high) >> (codes & 3) * 8 & 0xFF) - _BIAS
-        found = level.to(tl.float32).to(tl.bfloat16)
+        found = level.to(tl.float32).to(DTYPE)
     return found

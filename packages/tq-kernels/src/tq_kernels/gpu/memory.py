@@ -24,20 +24,21 @@ class Rows(NamedTuple):
 
 
 class Pages(NamedTuple):
+    """A pool of pages. Its table goes apart, so that kernels do not specialise on the width."""
+
     data: Any
     block_stride: int
     head_stride: int
-    table: Any
 
 
-class Exact(NamedTuple):
+class ExactPool(NamedTuple):
     """A pool of exact tokens with its block table."""
 
     data: Any
     block_stride: int
     head_stride: int
     token_stride: int
-    block_tokens: int
+    block_tokens: tl.constexpr
     table: Any
     table_stride: int
     columns: int
@@ -50,6 +51,18 @@ class Sequences(NamedTuple):
     num_sinks: int
     sliding_window: int
     slides: tl.constexpr
+
+
+class ExactTokens(NamedTuple):
+    """A layer's exact tokens: the step's own keys and values, and the two pools of older ones."""
+
+    key: Rows
+    value: Rows
+    recent: ExactPool
+    sinks: ExactPool
+    sequences: Sequences
+    alignment: tl.constexpr
+    """Of every vector, in bytes. The compiler loses track of it when it chooses between pools."""
 
 
 class Softmax(NamedTuple):
@@ -69,13 +82,31 @@ class Maps(NamedTuple):
     synthesis: Any
 
 
-class Encoder(NamedTuple):
-    """The tensors of a codec that the store needs."""
+class Side(NamedTuple):
+    """The compile-time shape of the keys or the values."""
 
-    mean: Any
-    analysis: Any
-    feedback: Any
-    probe: Any
+    dim: int
+    width: int
+    offset: int
+    """Where they start in an exact token. Values that start at zero are the keys' leading part."""
+    placements: tuple[layout.Placement, ...]
+
+
+class Results(NamedTuple):
+    """Attention over some of the tokens: normalised `[..., dim]` vectors and their base-two lse."""
+
+    vectors: Any
+    lse: Any
+
+
+class MappedQueries(NamedTuple):
+    """Scaled queries in the keys' mapped space, float32 `[kv_heads, rows, width]`.
+
+    `offsets [kv_heads, rows]` holds the score of the keys' mean, which every coded token shares.
+    """
+
+    vectors: Any
+    offsets: Any
 
 
 @triton.constexpr_function
@@ -85,7 +116,7 @@ def padded(size: int) -> int:
 
 
 @triton.constexpr_function
-def placement(side: Any, segment: int) -> layout.Placement:
+def placement(side: Side, segment: int) -> layout.Placement:
     """Plain indexing would give a value that Triton 3.6 cannot pass to a function."""
     return side.placements[segment]
 
@@ -97,20 +128,40 @@ def row_at(rows: Rows, token: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def token_at(
-    pool: Exact, seq: tl.tensor, head: tl.tensor, position: tl.tensor, mask: tl.tensor
+    pool: ExactPool,
+    seq: tl.tensor,
+    head: tl.tensor,
+    position: tl.tensor,
+    wanted: tl.tensor,
+    earliest: tl.tensor,
 ) -> tl.tensor:
-    column = position // pool.block_tokens % pool.columns
-    block = tl.load(pool.table + seq.to(tl.int64) * pool.table_stride + column, mask, 0)
-    inside = head.to(tl.int64) * pool.head_stride + position % pool.block_tokens * pool.token_stride
-    return pool.data + block.to(tl.int64) * pool.block_stride + inside
+    """Where the `wanted` exact tokens lie. The table wraps around, but they span at most one lap.
+
+    Counting laps once, from the `earliest` position, spares each token a division.
+    """
+    laps = earliest // pool.block_tokens // pool.columns
+    position = position.to(tl.uint32)
+    column = (position // pool.block_tokens).to(tl.int32) - laps * pool.columns
+    column = tl.where(wanted, tl.where(column < pool.columns, column, column - pool.columns), 0)
+    block = tl.load(pool.table + seq.to(tl.int64) * pool.table_stride + column).to(tl.uint32)
+    inside = (position % pool.block_tokens).to(tl.int32) * pool.token_stride
+    head_data = pool.data + head.to(tl.int64) * pool.head_stride
+    return head_data + block.to(tl.int64) * pool.block_stride + inside
+
+
+@triton.jit
+def load_now(address: tl.tensor) -> tl.tensor:
+    """A load that the compiler may not delay until its first use, where it would wait alone."""
+    return tl.load(address, volatile=True)
 
 
 @triton.jit
 def new_tokens(sequences: Sequences, seq: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The row of a sequence's first new token, that token's position, and how many there are."""
-    first = tl.load(sequences.query_starts + seq)
-    count = tl.load(sequences.query_starts + seq + 1) - first
-    return first - tl.load(sequences.query_starts), tl.load(sequences.seq_lens + seq) - count, count
+    origin, length = load_now(sequences.query_starts), load_now(sequences.seq_lens + seq)
+    first = load_now(sequences.query_starts + seq)
+    count = load_now(sequences.query_starts + seq + 1) - first
+    return first - origin, length - count, count
 
 
 @triton.jit
@@ -130,21 +181,3 @@ def oldest_seen(sequences: Sequences, position: tl.tensor) -> tl.tensor:
     if sequences.slides:
         oldest = tl.maximum(position - sequences.sliding_window + 1, 0)
     return oldest
-
-
-@triton.jit
-def split_pages(
-    sequences: Sequences, seq: tl.tensor, start: tl.tensor, splits: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The first position read from pages, the pages per split, and how many splits get any."""
-    low = tl.maximum(oldest_seen(sequences, start), sequences.num_sinks)
-    end = tl.load(sequences.exact_starts + seq)
-    pages = tl.where(end > low, tl.cdiv(end, PAGE_TOKENS) - low // PAGE_TOKENS, 0)
-    share = tl.maximum(tl.cdiv(pages, splits), 1)
-    return low, share, tl.cdiv(pages, share)
-
-
-@triton.jit
-def soft_capped(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """`cap * tanh(scores / cap)`"""
-    return cap - 2 * cap / (1 + tl.exp2(tl.minimum(scores * (2 * LOG2_E / cap), 60)))

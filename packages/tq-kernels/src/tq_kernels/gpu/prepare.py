@@ -1,83 +1,120 @@
-"""The first launch: map the queries, and in a whole step store the new tokens alongside."""
+"""The first launch: everything that needs no pages, in programs that run side by side.
+
+Some attend to the exact tokens, some map the queries, and in a whole step the rest stage the new
+tokens for the encoder.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from tq_kernels.gpu.encode import store_tokens
-from tq_kernels.gpu.memory import RUN, Encoder, Exact, Maps, Pages, Rows, Sequences, row_at
+from tq_kernels.gpu.arithmetic import (
+    pinned,
+    precise_dot,
+    split_bfloat16,
+)
+from tq_kernels.gpu.exact import attend_exact
+from tq_kernels.gpu.memory import ExactTokens, MappedQueries, Maps, Results, Rows, Softmax, row_at
+from tq_kernels.gpu.staging import Staging, stage_tokens
 
-MAP_COLUMNS = tl.constexpr(64)
+
+class PrepareTiles(NamedTuple):
+    exact_rows: int
+    exact_tokens: int
+    mapped_rows: int
+    mapped_columns: int
+    mapped_entries: int
+    threads: int
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_seqs", "page_table_stride"])
+@triton.jit(do_not_specialize=["num_rows", "num_seqs", "row_blocks", "page_table_stride"])
 def prepare(
+    mapped: MappedQueries,
+    exact: Results,
+    staging: Staging | None,
     query: Rows,
     keys: Maps,
-    mapped: tl.tensor,
-    offsets: tl.tensor,
-    scale: tl.tensor,
-    key: Rows,
-    value: Rows,
-    key_encoder: Encoder,
-    value_encoder: Encoder,
-    pages: Pages,
-    recent: Exact,
-    sinks: Exact,
-    sequences: Sequences,
-    nearest: tl.tensor,
+    tokens: ExactTokens,
+    softmax: Softmax,
     num_rows: tl.tensor,
     num_seqs: tl.tensor,
+    row_blocks: tl.tensor,
     page_table_stride: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    MAP: tl.constexpr,
-    STORE: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
-    """Without `MAP` the arguments up to `scale` are None; without `STORE`, those up to `nearest`.
-
-    Grid: blocks of rows or tokens; KV heads; runs of mapped columns, then keys and values.
-    """
-    job = tl.program_id(2)
-    if MAP:
-        if (job * MAP_COLUMNS < KEYS.width) & (tl.program_id(0) * ROWS < num_rows):
-            _map_queries(query, keys, mapped, offsets, scale, num_rows, KEYS, GROUP, ROWS)
-        job -= (KEYS.width + MAP_COLUMNS - 1) // MAP_COLUMNS
-    if STORE:  # noqa: SIM102 (this test is made at compile time, the next is not)
-        if job >= 0:
-            sides = (key, value, key_encoder, value_encoder)
-            pools = (pages, recent, sinks, sequences, nearest)
-            store_tokens(*sides, *pools, page_table_stride, num_seqs, job, KEYS, VALUES)
+    """`row_blocks` is the most blocks of `exact_rows` in a sequence. The grid has one axis."""
+    program = tl.program_id(0)
+    COLUMN_RUNS: tl.constexpr = (KEYS.width + TILES.mapped_columns - 1) // TILES.mapped_columns
+    num_exact = KV_HEADS * num_seqs * row_blocks
+    num_mapping = KV_HEADS * COLUMN_RUNS * tl.cdiv(num_rows, TILES.mapped_rows)
+    if program < num_exact:
+        kv_head, seq = program % KV_HEADS, program // KV_HEADS % num_seqs
+        # A chunk's last rows see the most tokens, so they start first.
+        first_row = (row_blocks - 1 - program // KV_HEADS // num_seqs) * TILES.exact_rows
+        attend_exact(
+            exact,
+            query,
+            tokens,
+            softmax,
+            seq,
+            kv_head,
+            first_row,
+            num_rows,
+            KEYS,
+            VALUES,
+            GROUP,
+            TILES.exact_rows,
+            TILES.exact_tokens,
+            TILES.threads,
+        )
+    elif program < num_exact + num_mapping:
+        program -= num_exact
+        kv_head, run = program % KV_HEADS, program // KV_HEADS % COLUMN_RUNS
+        row = program // (KV_HEADS * COLUMN_RUNS) * TILES.mapped_rows
+        row += tl.arange(0, TILES.mapped_rows)
+        queries = row_at(query, row // GROUP, kv_head * GROUP + row % GROUP)
+        index = kv_head.to(tl.int64) * num_rows + row
+        _map_queries(
+            mapped, index, row < num_rows, queries, keys, kv_head, run, softmax.scale, KEYS, TILES
+        )
+    elif staging is not None:
+        program -= num_exact + num_mapping
+        stage_tokens(staging, tokens, program, num_seqs, page_table_stride, KEYS, VALUES, KV_HEADS)
 
 
 @triton.jit
 def _map_queries(
-    query: Rows,
+    mapped: MappedQueries,
+    index: tl.tensor,
+    live: tl.tensor,
+    queries: tl.tensor,
     keys: Maps,
-    mapped: tl.tensor,
-    offsets: tl.tensor,
+    kv_head: tl.tensor,
+    run: tl.tensor,
     scale: tl.tensor,
-    num_rows: tl.tensor,
     KEYS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:
-    """Fill `mapped [tokens, heads, width]`, and `offsets` with the score of the keys' mean."""
-    row, kv_head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    columns = tl.program_id(2) * MAP_COLUMNS + tl.arange(0, MAP_COLUMNS)[None, :]
-    token, head, live = row // GROUP, kv_head * GROUP + row % GROUP, row < num_rows
-    queries = row_at(query, token, head)[:, None] + tl.arange(0, RUN)[None, :]
-    directions = (
-        keys.synthesis + (kv_head * KEYS.width + columns) * KEYS.dim + tl.arange(0, RUN)[:, None]
-    )
-    result = tl.zeros((ROWS, MAP_COLUMNS), tl.float32)
-    offset = tl.zeros((ROWS, RUN), tl.float32)
-    for first in range(0, KEYS.dim, RUN):
-        run = tl.load(queries + first, live[:, None], 0).to(tl.float32)
-        result = tl.dot(run, tl.load(directions + first, columns < KEYS.width, 0), result, "tf32x3")
-        offset += run * tl.load(keys.mean + kv_head * KEYS.dim + first + tl.arange(0, RUN)[None, :])
-    index = token.to(tl.int64) * (tl.num_programs(1) * GROUP) + head
-    target = mapped + index[:, None] * KEYS.width + columns
-    tl.store(target, (result * scale).to(tl.bfloat16), live[:, None] & (columns < KEYS.width))
-    tl.store(offsets + index, tl.sum(offset, 1) * scale, live & (tl.program_id(2) == 0))
+    """Fill one run of columns in the rows `index` of `mapped`, from the vectors at `queries`."""
+    columns = run * TILES.mapped_columns + tl.arange(0, TILES.mapped_columns)
+    directions = keys.synthesis + (kv_head * KEYS.width + columns[:, None]) * KEYS.dim
+    # The map is the left operand, so that the warps divide it between them.
+    result = tl.zeros((TILES.mapped_columns, TILES.mapped_rows), tl.float32)
+    offset = tl.zeros((TILES.mapped_rows,), tl.float32)
+    for first in range(0, KEYS.dim, TILES.mapped_entries):
+        entries = first + tl.arange(0, TILES.mapped_entries)[None, :]
+        real = entries < KEYS.dim
+        synthesis = tl.load(directions + entries, (columns < KEYS.width)[:, None] & real, 0)
+        mean = tl.load(keys.mean + kv_head * KEYS.dim + entries, real, 0)
+        part = tl.load(queries[:, None] + entries, live[:, None] & real, 0)
+        offset += tl.sum(part.to(tl.float32) * mean, 1)
+        terms = [pinned(term) for term in split_bfloat16(synthesis)]
+        result = precise_dot(terms, split_bfloat16(pinned(part).T), result)
+    target = mapped.vectors + index[None, :] * KEYS.width + columns[:, None]
+    tl.store(target, result * scale, live[None, :] & (columns < KEYS.width)[:, None])
+    tl.store(mapped.offsets + index, offset * scale, live & (run == 0))

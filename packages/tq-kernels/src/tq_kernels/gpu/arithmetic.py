@@ -1,0 +1,98 @@
+"""Operations on tiles in registers that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from tq_kernels.gpu.memory import LOG2_E
+
+_FLOAT16_MAX = tl.constexpr(65504.0)
+
+
+@triton.jit
+def pinned(x: tl.tensor) -> tl.tensor:
+    """`x` itself, but kept in registers up to this point.
+
+    Triton otherwise sends a product's operand to shared memory as soon as it is loaded, and the
+    loads that follow cannot start until it has arrived.
+    """
+    PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+    return tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=PACK
+    )
+
+
+@triton.jit
+def split_bfloat16(x: tl.tensor) -> tl.tuple:
+    """One or two bfloat16 tensors whose sum is `x` to 16 bits."""
+    terms = (x.to(tl.bfloat16),)
+    if not x.dtype.is_bf16():
+        terms += ((x.to(tl.float32) - terms[0].to(tl.float32)).to(tl.bfloat16),)
+    return terms
+
+
+@triton.jit
+def precise_dot(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
+    """`total + a @ b` on tensor cores, for operands from `split_bfloat16`."""
+    if len(a) > 1:
+        total = tl.dot(a[1], b[0], total)
+    if len(b) > 1:
+        total = tl.dot(a[0], b[1], total)
+    return tl.dot(a[0], b[0], total)
+
+
+@triton.jit
+def finite_or_zero(x: tl.tensor) -> tl.tensor:
+    """`x` as bfloat16, with zeros for whatever that type would hold as infinite or NaN."""
+    return tl.where(tl.abs(x) < 3e38, x, 0).to(tl.bfloat16)
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, row_max: tl.tensor, AXIS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax (Milakov and Gimelshein, 2018), over tokens along `AXIS`.
+
+    Returns the tokens' weights, the factor for all earlier sums, and the new maximum.
+    """
+    new_max = tl.maximum(row_max, tl.max(scores, AXIS))
+    return tl.exp2(scores - tl.expand_dims(new_max, AXIS)), tl.exp2(row_max - new_max), new_max
+
+
+@triton.jit
+def saturated(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x` as `DTYPE`. Quantization error can carry a float16 value past the largest one."""
+    if DTYPE.is_fp16():
+        x = tl.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX, tl.PropagateNan.ALL)
+    return x.to(DTYPE)
+
+
+@triton.constexpr_function
+def _log2(count: int) -> int:
+    return count.bit_length() - 1
+
+
+@triton.jit
+def split_interleaved(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """`x[:, i::COUNT]` for each `i`. `COUNT` is a power of two."""
+    parts = (x,)
+    for _ in tl.static_range(_log2(COUNT)):
+        halves = [tl.split(part.reshape(part.shape[0], part.shape[1] // 2, 2)) for part in parts]
+        parts = [half[0] for half in halves] + [half[1] for half in halves]
+    return parts
+
+
+@triton.jit
+def join_interleaved(parts: tl.tuple) -> tl.tensor:
+    """The inverse of `split_interleaved`."""
+    for _ in tl.static_range(_log2(len(parts))):
+        joined = ()
+        for i in tl.static_range(len(parts) // 2):
+            joined += (tl.join(parts[i], parts[i + len(parts) // 2]),)
+        parts = joined
+    return parts[0].reshape(parts[0].shape[0], parts[0].numel // parts[0].shape[0])
+
+
+@triton.jit
+def soft_capped(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """`cap * tanh(scores / cap)`"""
+    return cap - 2 * cap / (1 + tl.exp2(tl.minimum(scores * (2 * LOG2_E / cap), 60)))

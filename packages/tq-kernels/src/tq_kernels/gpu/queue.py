@@ -1,0 +1,158 @@
+"""The host's side of the encoder's queue, where new tokens wait for one launch to encode them."""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from triton import cdiv
+
+from tq_core import ShapedCodec
+from tq_kernels import tables
+from tq_kernels.gpu import tuning
+from tq_kernels.gpu.encode import Rounding, SegmentRecord, encode_queue
+from tq_kernels.gpu.launch import Launch
+from tq_kernels.gpu.staging import QueueEntry, Staging
+from tq_kernels.layout import MAX_SEGMENTS, Placement
+from tq_kernels.paged import QUEUE_BYTES, Batch, LayerCache
+
+_MAX_ENTRIES = 256
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+class _Segments(NamedTuple):
+    """A layer's records, on the device. Empty ones, with no heads, follow the first `count`."""
+
+    table: torch.Tensor
+    count: int
+    widest: int
+    reached: tuple[torch.Tensor, ...]
+    """The tensors whose addresses the table holds."""
+
+
+class EncoderQueue:
+    """The layers that have staged tokens since the last launch of the encoder."""
+
+    def __init__(self) -> None:
+        self._entries: torch.Tensor | None = None
+        self._waiting: list[tuple[_Segments, Staging]] = []
+        self._nbytes = 0
+
+    def has_room(self, cache: LayerCache, tokens: int) -> bool:
+        """An empty queue takes any number of tokens. All that it holds are of one dtype."""
+        if not self._waiting:
+            return True
+        nbytes = tokens * cache.num_kv_heads * cache.recent.shape[-1] * cache.recent.itemsize
+        return (
+            len(self._waiting) < _MAX_ENTRIES
+            and self._nbytes + nbytes <= QUEUE_BYTES
+            and self._waiting[0][1].vectors.dtype == cache.recent.dtype
+        )
+
+    def add(self, cache: LayerCache, batch: Batch, tokens: int) -> Staging:
+        """Make room for a layer's tokens. A launch of `stage_tokens` must then fill it."""
+        like = cache.recent
+        if self._entries is None:
+            self._entries = like.new_empty(_MAX_ENTRIES, len(QueueEntry._fields), dtype=torch.int64)
+        if cache not in _segments:
+            _segments[cache] = _describe(cache)
+        staging = Staging(
+            self._entries[len(self._waiting)],
+            _segments[cache].table,
+            like.new_empty(tokens, cache.num_kv_heads, like.shape[-1]),
+            like.new_empty(tokens, dtype=torch.int64),
+            batch.page_table,
+        )
+        self._waiting.append((_segments[cache], staging))
+        self._nbytes += staging.vectors.nbytes
+        return staging
+
+    def drain(self) -> list[Launch]:
+        """The launch that encodes all that waits, if anything does. The queue is left empty."""
+        waiting, self._waiting, self._nbytes = self._waiting, [], 0
+        if not waiting:
+            return []
+        staged = [staging.vectors for _, staging in waiting]
+        num_segments = max(segments.count for segments, _ in waiting)
+        options = tuning.encoding(max(segments.widest for segments, _ in waiting))
+        grid = (
+            cdiv(max(len(vectors) for vectors in staged), options["TOKENS"]),
+            max(vectors.shape[1] for vectors in staged),
+            len(waiting) * num_segments,
+        )
+        indirect = tuple(
+            tensor
+            for segments, staging in waiting
+            for tensor in (segments.table, *segments.reached, staging.vectors, staging.slots)
+        )
+        arguments = self._entries, _rounding(staged[0].device), num_segments
+        options = {**options, "DTYPE": _DTYPES[staged[0].dtype]}
+        return [Launch(encode_queue, grid, arguments, options, indirect)]
+
+
+# A cache's first store copies its records to the device, so it must precede any graph capture.
+_segments: weakref.WeakKeyDictionary[LayerCache, _Segments] = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def _rounding(device: torch.device) -> Rounding:
+    arrays = tables.NEAREST_CODE, tables.NEAREST_LEVEL, tables.TARGET_RMS
+    return Rounding(*(torch.tensor(array, device=device) for array in arrays))
+
+
+def _describe(cache: LayerCache) -> _Segments:
+    records, reached = [], [cache.pages]
+    for codec, place, offset, inputs in _own_segments(cache):
+        corners = (
+            codec.mean[0, inputs.start :],
+            codec.analysis[0, inputs.start, place.start :],
+            codec.probe[0, inputs.start, place.start :],
+            codec.feedback[0, place.start, place.start :],
+        )
+        reached += [codec.mean, codec.analysis, codec.probe, codec.feedback]
+        mean, analysis, probe, feedback = (corner.data_ptr() for corner in corners)
+        records.append(
+            SegmentRecord(
+                mean,
+                analysis,
+                probe,
+                feedback,
+                codec_dim=codec.dim,
+                codec_width=codec.width,
+                first_input=offset + inputs.start,
+                num_inputs=len(inputs),
+                token_dim=cache.recent.shape[-1],
+                kv_heads=cache.num_kv_heads,
+                width=place.width,
+                bits=place.bits,
+                pages=cache.pages.data_ptr(),
+                block_stride=cache.pages.stride(0),
+                head_stride=cache.pages.stride(1),
+                offset=place.offset,
+                token_stride=place.token_stride,
+                byte_stride=place.byte_stride,
+                scale_offset=place.scale_offset + 2 * place.scale_half,
+            )
+        )
+    empty = [(0,) * len(SegmentRecord._fields)] * (2 * MAX_SEGMENTS - len(records))
+    table = torch.tensor([*records, *empty], dtype=torch.int64, device=cache.pages.device)
+    return _Segments(table, len(records), max(record.width for record in records), tuple(reached))
+
+
+def _own_segments(cache: LayerCache) -> Iterator[tuple[ShapedCodec, Placement, int, range]]:
+    """Each stored segment's codec and place, its vector's offset in a token, and its inputs."""
+    keys, values, layout = cache.keys, cache.values, cache.layout
+    assert isinstance(keys, ShapedCodec)
+    assert isinstance(values, ShapedCodec)
+    if cache.latent:
+        # The keys' codec is two codecs side by side, and neither reads the other's inputs.
+        for place in layout.key_placements:
+            is_latent = place.start < values.width
+            yield keys, place, 0, range(values.dim) if is_latent else range(values.dim, keys.dim)
+    else:
+        for place in layout.key_placements:
+            yield keys, place, 0, range(keys.dim)
+        for place in layout.value_placements:
+            yield values, place, keys.dim, range(values.dim)

@@ -1,0 +1,178 @@
+"""The work list: how a step's reading of pages is divided evenly, whatever the lengths.
+
+A *row* is one query token with one query head of a KV head's group, numbered `token * group +
+head`. A *task* is a block of one sequence's rows with the pages that they read. One launch lists
+the tasks with their cumulative cost, and the list then serves every head of every layer.
+
+Each KV head is given some programs, and each program takes an equal stretch of the cost, as in
+Stream-K (Osama et al., 2023). The part of a task that falls to one program is a *piece*. Its result
+goes to slot `program + task`, so a task's pieces lie side by side and no slot is left out.
+
+The list counts pages, not bytes, and does not say where it is cut. So heads of different widths
+can share it: a wider head only needs more programs.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tq_kernels.gpu.memory import PAGE_TOKENS, Sequences, load_now, new_tokens, oldest_seen
+
+TASK_COST = tl.constexpr(1)
+"""What starting a piece and writing its result cost, in the list's units."""
+
+PLANNED_TASKS = tl.constexpr(256)
+SEARCHED_TASKS = tl.constexpr(256)
+_BEYOND = tl.constexpr(2**31 - 1)
+
+
+class Task(NamedTuple):
+    """The fields of a task. On the device they are int32, and followed by two of padding."""
+
+    seq: Any
+    first_row: Any
+    end_row: Any
+    position_shift: Any
+    """What to add to a token's index in the step to get its position in its sequence."""
+    low: Any
+    high: Any
+    """The task reads the positions from `low` up to `high`."""
+
+
+TASK_STRIDE = tl.constexpr(8)
+
+
+class WorkList(NamedTuple):
+    """`costs[t]` is the cost of the tasks before `t`, and the last entry is the total.
+
+    A unit of cost is `2 ** unit_shift` pages, which is one page unless 32 bits would overflow.
+    """
+
+    tasks: Any
+    costs: Any
+    unit_shift: tl.constexpr
+
+
+@triton.jit(do_not_specialize=["num_tasks", "num_seqs", "most_blocks"])
+def plan_work(
+    work: WorkList,
+    sequences: Sequences,
+    num_tasks: tl.tensor,
+    num_seqs: tl.tensor,
+    most_blocks: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """One program fills the list. No sequence has more than `most_blocks` blocks of `ROWS` rows.
+
+    `num_tasks` is a bound that the host knows, so some tasks are left without rows or pages.
+    """
+    tl.store(work.costs, 0)
+    total = 0
+    for first in range(0, num_tasks, PLANNED_TASKS):
+        task = first + tl.arange(0, PLANNED_TASKS)
+        seq, remaining = tl.zeros_like(task), num_seqs
+        while remaining > 1:
+            middle = seq + remaining // 2
+            is_before = _first_task(sequences, middle, most_blocks, GROUP, ROWS) <= task
+            seq = tl.where(is_before, middle, seq)
+            remaining -= remaining // 2
+        token, start, count = new_tokens(sequences, seq)
+        row = (task - _first_task(sequences, seq, most_blocks, GROUP, ROWS)) * ROWS
+        low = tl.maximum(oldest_seen(sequences, start + row // GROUP), sequences.num_sinks)
+        high = tl.load(sequences.exact_starts + seq)
+        has_pages = (row < count * GROUP) & (low < high)
+        low, high = tl.where(has_pages, low, 0), tl.where(has_pages, high, 0)
+
+        fields = Task(seq, token * GROUP + row, (token + count) * GROUP, start - token, low, high)
+        for i in tl.static_range(len(fields)):
+            tl.store(work.tasks + task * TASK_STRIDE + i, fields[i], task < num_tasks)
+        pages = tl.cdiv(high, PAGE_TOKENS) - low // PAGE_TOKENS
+        costs = TASK_COST + tl.cdiv(pages, 1 << work.unit_shift)
+        tl.store(work.costs + task + 1, total + tl.cumsum(costs, 0), task < num_tasks)
+        total += tl.sum(costs)
+
+
+@triton.jit
+def _first_task(
+    sequences: Sequences,
+    seq: tl.tensor,
+    most_blocks: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """Either numbering leaves room for every block of the earlier sequences."""
+    tokens = tl.load(sequences.query_starts + seq) - tl.load(sequences.query_starts)
+    return tl.minimum(seq * most_blocks, seq + tokens * GROUP // ROWS)
+
+
+def count_tasks(num_seqs: int, num_rows: int, most_blocks: int, block_rows: int) -> int:
+    """The host's side of `_first_task`: the number that would follow the last sequence."""
+    return min(num_seqs * most_blocks, num_seqs + num_rows // block_rows)
+
+
+@triton.jit
+def load_task(work: WorkList, task: tl.tensor) -> Task:
+    at = work.tasks + task * TASK_STRIDE
+    return Task(
+        tl.load(at),
+        tl.load(at + 1),
+        tl.load(at + 2),
+        tl.load(at + 3),
+        tl.load(at + 4),
+        tl.load(at + 5),
+    )
+
+
+@triton.jit
+def program_share(work: WorkList, num_tasks: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """The cost that each program takes. The total itself still falls to a program."""
+    total = tl.load(work.costs + num_tasks).to(tl.uint32)
+    return (total // tl.cast(programs, tl.uint32) + 1).to(tl.int32)
+
+
+@triton.jit
+def program_start(
+    work: WorkList, num_tasks: tl.tensor, program: tl.tensor, programs: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where a program's stretch of the cost begins and ends, and the first task that touches it.
+
+    That task may end just where the stretch begins, and then has an empty piece.
+    """
+    # The first costs are asked for before the total is needed, which saves one wait for memory.
+    lanes = tl.arange(0, SEARCHED_TASKS)
+    ends = tl.load(work.costs + 1 + lanes, lanes < num_tasks, _BEYOND)
+    share = program_share(work, num_tasks, programs)
+    low = program * share
+    task, searched = tl.sum((ends < low).to(tl.int32)), SEARCHED_TASKS
+    while task == searched:
+        ends = tl.load(work.costs + 1 + task + lanes, task + lanes < num_tasks, _BEYOND)
+        task += tl.sum((ends < low).to(tl.int32))
+        searched += SEARCHED_TASKS
+    return low, low + share, task
+
+
+@triton.jit
+def piece_pages(
+    work: WorkList, task: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Which of a task's pages lie between the costs `low` and `high`, and whether more tasks do.
+
+    Pages are counted from the task's first, and the range may run past its last.
+    """
+    first, end = tl.load(work.costs + task) + TASK_COST, tl.load(work.costs + task + 1)
+    first_page = tl.maximum(low - first, 0) << work.unit_shift
+    end_page = tl.maximum(tl.minimum(high, end) - first, 0) << work.unit_shift
+    return first_page, end_page, end < high
+
+
+@triton.jit
+def task_slots(
+    work: WorkList, task: tl.tensor, num_tasks: tl.tensor, programs: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The range of the slots that hold a task's pieces."""
+    start, end = load_now(work.costs + task), load_now(work.costs + task + 1)
+    share = program_share(work, num_tasks, programs).to(tl.uint32)
+    first_program, last_program = start.to(tl.uint32) // share, end.to(tl.uint32) // share
+    return first_program.to(tl.int32) + task, last_program.to(tl.int32) + task + 1
