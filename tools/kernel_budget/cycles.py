@@ -41,6 +41,7 @@ class Route:
     trips: Mapping[str, float]
     skipped: Collection[str] = ()
     latencies: Mapping[str, int] = field(default_factory=dict)
+    usual_latency: int = DRAM
 
     def takes(self, instruction: Instruction) -> bool:
         return instruction.functions.isdisjoint(self.skipped)
@@ -51,7 +52,7 @@ class Route:
         return self.trips[loop.name] if self.takes(branch) else 0
 
     def latency(self, load: Instruction) -> int:
-        return min(self.latencies.get(function, DRAM) for function in load.functions)
+        return min(self.latencies.get(function, self.usual_latency) for function in load.functions)
 
 
 def _tensor_cycles(instruction: Instruction) -> int:
@@ -115,7 +116,9 @@ class _Warp:
         awaited = [self.boards[i] for i in range(6) if instruction.awaited_boards >> i & 1]
         self.now, name = max([self.now, *awaited]), instruction.name
         if name == "LDGSTS":
-            self.copy_groups[-1] = max(self.copy_groups[-1], self.now + self.route.latency(instruction))
+            self.copy_groups[-1] = max(
+                self.copy_groups[-1], self.now + self.route.latency(instruction)
+            )
         elif name == "LDGDEPBAR":
             self.copy_groups.append(0)
         elif name == "DEPBAR":
@@ -130,7 +133,10 @@ class _Warp:
         latency = _LATENCY.get(name, _OTHER_LATENCY)
         if name == "LDG":
             latency = self.route.latency(instruction)
-        for board, wait in (instruction.write_board, latency), (instruction.read_board, _OPERAND_READ):
+        for board, wait in (
+            (instruction.write_board, latency),
+            (instruction.read_board, _OPERAND_READ),
+        ):
             if board != _NO_BOARD:
                 self.boards[board] = max(self.boards[board], self.now + wait)
         self.now += max(instruction.stall, 1) + (_BARRIER if name == "BAR" else 0)

@@ -2,8 +2,8 @@
 
 A launch pays a gap, then the *lead*: the serial cycles of its slowest block, counting one trip of a
 loop that streams. Then it pays for whichever limit is tightest: the rest of the blocks' serial
-cycles, a pipe of the schedulers, DRAM, or the L2 cache. Adding these two parts overstates a launch
-whose blocks overlap their waiting with each other's work.
+cycles, DRAM, the L2 cache, or a pipe of the schedulers. The pipes work while the lead computes, but
+no byte is taken to move during it, which overstates the time.
 """
 
 import math
@@ -69,10 +69,10 @@ def estimate(code: MachineCode, workload: Workload) -> Estimate:
     kinds = [kind for kind in workload.blocks if kind.count]
     counts = [kind.count for kind in kinds]
     serial = [serial_cycles(code.body, kind.route) for kind in kinds]
-    lead = max(
-        serial_cycles(code.body, replace(route, trips={**route.trips, **workload.lead_trips}))
-        for _, route, _ in kinds
-    )
+    routes = [replace(route, trips={**route.trips, **workload.lead_trips}) for _, route, _ in kinds]
+    leader = max(routes, key=lambda route: serial_cycles(code.body, route))
+    lead = serial_cycles(code.body, leader)
+    computing = serial_cycles(code.body, replace(leader, latencies={}, usual_latency=0))
     blocks, slots = sum(counts), MULTIPROCESSORS * resident_blocks(code, 90)
     mean = sum(count * cycles for count, cycles in zip(counts, serial, strict=True)) / blocks
     limits = {"latency": max(serial) - lead + (math.ceil(blocks / slots) - 1) * mean}
@@ -83,7 +83,8 @@ def estimate(code: MachineCode, workload: Workload) -> Estimate:
     for count, route, _ in kinds:
         for pipe, cycles in pipe_cycles(code.body, route).items():
             busy[pipe] += count * code.warps * cycles
-    limits |= {pipe: share * cycles / _SCHEDULERS / PIPE_EFFICIENCY for pipe, cycles in busy.items()}
+    for pipe, cycles in busy.items():
+        limits[pipe] = share * cycles / _SCHEDULERS / PIPE_EFFICIENCY - computing
     l2_bytes = sum(kind.count * kind.nbytes for kind in kinds)
     limits["L2"] = max(
         l2_bytes / L2_BYTES_PER_US * CYCLES_PER_US,

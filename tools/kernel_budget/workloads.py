@@ -157,7 +157,11 @@ def _merging(
     for first in range(0, named["num_tasks"], TASKS.value):
         end = min(first + TASKS.value, named["num_tasks"])
         slots = costs[end] // share - costs[first] // share + end - first
-        route = Route({"_merge.first": cdiv(slots, named["SLOTS"])}, (), {"_load_pieces": L2})
+        route = Route(
+            {"_merge.first": cdiv(slots, named["SLOTS"])},
+            (),
+            {"_load_pieces": L2, "_load_exact": L2},
+        )
         blocks.append(Blocks(grid[1] * grid[2], route, slots * columns * _BFLOAT16 + map_bytes))
     return blocks
 
@@ -196,7 +200,9 @@ def _read_history(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic
     segment = traffic.shape.layout.keys[0]
     trips = cdiv(segment.width // num_parts(segment.bits), RUN.value)
     out_bytes = PAGE_TOKENS * READ_ENTRIES.value * traffic.shape.dtype.itemsize
-    nbytes = segment.width * READ_ENTRIES.value * _FLOAT32 + PAGE_TOKENS * segment.code_bytes + out_bytes
+    nbytes = (
+        segment.width * READ_ENTRIES.value * _FLOAT32 + PAGE_TOKENS * segment.code_bytes + out_bytes
+    )
     route = Route({"_decode.first": trips / 2}, (), {"_decode": L2})
     dram = grid[0] * grid[1] * traffic.shape.layout.page_bytes + math.prod(grid) * out_bytes
     return Workload([Blocks(math.prod(grid), route, nbytes)], dram)

@@ -43,7 +43,10 @@ class Chunks(NamedTuple):
 
 
 class Prefill(NamedTuple):
-    """One layer's. `expand` turns keys and values as stored into those that its queries meet."""
+    """Runs one layer's prefill on an engine that needs uncompressed keys and values.
+
+    `expand` turns keys and values as stored into those that the layer's queries meet.
+    """
 
     engine: Engine
     scoring: Scoring

@@ -15,8 +15,9 @@ from tq_kernels import twin
 from tq_kernels.layout import PAGE_TOKENS
 from tq_kernels.paged import Batch, LayerCache, Scoring, check_tensor
 
-_MAX_SPLIT_ROWS = 1 << 16
-"""Histories are split only until the device is full, so splits add a bounded number of rows."""
+_MAX_BLOCK_ROWS = 64
+_MAX_PROGRAM_ROWS = 1 << 15
+"""The rows of all the programs that the largest GPU runs at once."""
 
 
 @functools.cache
@@ -197,6 +198,10 @@ def read(
     return out[..., : cache.keys.dim], out.narrow(-1, cache.value_offset, cache.values.dim)
 
 
-def scratch_bytes(rows: int, keys: Codec, values: Codec) -> int:
-    """An upper bound on what `attend` allocates on a GPU for `rows`, tokens times query heads."""
-    return rows * (2 * keys.width + 4) + (rows + _MAX_SPLIT_ROWS) * 4 * (values.width + 1)
+def scratch_bytes(tokens: int, heads: int, sequences: int, keys: Codec, values: Codec) -> int:
+    """An upper bound on what `attend` allocates on a GPU, for `tokens` in up to `sequences`."""
+    rows = tokens * heads
+    # Each sequence's rows are padded to whole blocks, and each program adds one block of pieces.
+    pieces = rows + _MAX_BLOCK_ROWS * sequences * len(keys.mean)
+    piece_bytes = (2 * pieces + _MAX_PROGRAM_ROWS) * (2 * values.width + 4)
+    return rows * (4 * keys.width + 4 * values.dim + 16) + piece_bytes

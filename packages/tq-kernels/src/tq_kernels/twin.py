@@ -80,6 +80,9 @@ def read(cache: LayerCache, batch: Batch, sequence: int, low: int, out: torch.Te
     sinks = cache.sinks[_slots(cache.sinks, batch.sink_table[sequence], positions)]
     recent = cache.recent[_slots(cache.recent, batch.recent_table[sequence], positions)]
     positions = positions[:, None, None]
+    # Quantization error can carry a float16 value past the largest one.
+    largest = torch.finfo(out.dtype).max
+    coded = coded.clamp(-largest, largest)
     older = torch.where(positions < cache.num_sinks, sinks, coded.to(out.dtype))
     torch.where(positions < batch.exact_starts[sequence], older, recent, out=out)
 

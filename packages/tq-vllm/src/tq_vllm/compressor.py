@@ -10,10 +10,21 @@ import tq_kernels
 from tq_cache.codecs import LayerCodecs
 from tq_cache.pool import sink_blocks
 from tq_cache.prefill import SLAB_TOKENS, Prefill
-from tq_kernels import LayerCache
+from tq_kernels import ForwardPass, LayerCache
+from tq_kernels.paged import QUEUE_BYTES
 from tq_vllm.layers import Layer
 from tq_vllm.memory import Names
 from tq_vllm.metadata import PageGrid, Part
+
+_PASS_KEY = "turboquant"
+
+
+@dataclass(eq=False)
+class _Pass:
+    """What the compressed layers of one forward pass share. It lives in vLLM's forward context."""
+
+    kernels: ForwardPass
+    layers_left: int
 
 
 @dataclass(eq=False)
@@ -27,6 +38,9 @@ class Compressor:
     prefill: Prefill | None
     clears_null_block: bool
     """Tokens with no block are written to block 0. To another backend those bytes may be NaN."""
+    num_layers: int
+    """How many compressed layers a forward pass runs on this rank."""
+    max_num_seqs: int
     _caches: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
 
     def __call__(
@@ -43,7 +57,7 @@ class Compressor:
         if (metadata := get_forward_context().attn_metadata) is None:
             return None
         pages, recent, sinks = (metadata[name] for name in self.names)
-        return pages.parts(recent, sinks)
+        return pages.parts(recent, sinks, self.layer.shape if self.prefill else None)
 
     def attend(
         self,
@@ -54,17 +68,28 @@ class Compressor:
         stored: list[Part],
         wanted: list[Part],
     ) -> None:
-        """Store a step's parts, and attend to the leading ones that are `wanted`."""
-        cache, scoring, stores = self._cache(), self.layer.scoring, self.layer.source is None
-        direct = [part for part in wanted if not (self.prefill and part.chunks)]
-        # A request may hit a prefix that another computes in this step, so all stores come first.
-        for rows, batch, *_ in stored[bool(direct) :] if stores else ():
-            tq_kernels.store(key[rows], value[rows], cache, batch)
+        """Store a step's parts, and attend to the leading ones that are `wanted`.
+
+        Decodes are always wanted. Their tokens are encoded after the last layer, all at once.
+        """
+        context = get_forward_context()
+        if _PASS_KEY not in context.additional_kwargs:
+            context.additional_kwargs[_PASS_KEY] = _Pass(ForwardPass(), self.num_layers)
+        shared = context.additional_kwargs[_PASS_KEY]
+        kernels, cache, stores = shared.kernels, self._cache(), self.layer.source is None
+
+        # A request may hit a prefix that another prefills in this step, so those pages come first.
+        if stores and (prefills := [part for part in stored if not part.decodes]):
+            for rows, batch, *_ in prefills:
+                kernels.store(key[rows], value[rows], cache, batch)
+            kernels.encode()
+
+        direct = [part for part in wanted if part.chunks is None]
 
         def on_codes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> None:
-            for i, (rows, batch, *_) in enumerate(direct):
-                kernel = tq_kernels.step if stores and i == 0 else tq_kernels.attend
-                kernel(q[rows], k[rows], v[rows], cache, batch, scoring, out[rows])
+            for rows, batch, decodes, _ in direct:
+                tensors, scoring = (q[rows], k[rows], v[rows]), self.layer.scoring
+                kernels.attend(*tensors, cache, batch, scoring, out[rows], store=stores and decodes)
 
         if direct:
             end = direct[-1].rows.stop
@@ -73,8 +98,15 @@ class Compressor:
             assert self.prefill is not None
             assert chunks is not None
             self.prefill.attend(query[rows], key[rows], value[rows], cache, chunks, output[rows])
+
+        shared.layers_left -= 1
+        if not shared.layers_left:
+            kernels.encode()
+            del context.additional_kwargs[_PASS_KEY]
         if self.clears_null_block:
-            pool = get_forward_context().no_compile_layers[self.names.pages].kv_cache
+            # The padding of a dummy run has its pages there too.
+            kernels.encode()
+            pool = context.no_compile_layers[self.names.pages].kv_cache
             pool.as_strided((pool.stride(0),), (1,), 0).zero_()
 
     def _cache(self) -> LayerCache:
@@ -93,12 +125,17 @@ class Compressor:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
     ) -> None:
         """Allocate, for a moment, the most that a step of this many tokens would."""
-        needed = tq_kernels.scratch_bytes(query.shape[:2].numel(), *self.codecs[:2])
+        keys, values, _ = self.codecs
+        needed = tq_kernels.scratch_bytes(*query.shape[:2], self.max_num_seqs, keys, values)
         if self.prefill is not None:
-            keys, values = self.layer.expand(key[:1], value[:1])
+            expanded = self.layer.expand(key[:1], value[:1])
             slab = max(len(query), (self.layer.scoring.sliding_window or SLAB_TOKENS))
             # Decoded in float32, expanded, and copied once more by an engine that pads or joins.
-            slabs = slab * (12 * key[0].numel() + 3 * (keys.nbytes + values.nbytes))
-            merged = 12 * query.shape[:2].numel() * keys.shape[-1]
+            slabs = slab * (12 * key[0].numel() + 3 * sum(x.nbytes for x in expanded))
+            merged = 12 * query.shape[:2].numel() * expanded[0].shape[-1]
             needed = max(needed, slabs + merged)
+        # The encoder's queue holds one layer's chunk, or many layers' decodes.
+        token_bytes = len(keys.mean) * self.codecs.token_dim * key.itemsize
+        chunk = len(key) * token_bytes
+        needed += max(chunk, min(QUEUE_BYTES, self.num_layers * chunk))
         query.new_empty(needed, dtype=torch.uint8)

@@ -1,5 +1,6 @@
 """The model's attention layers, with the differences between MHA, GQA and MLA put behind them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from vllm.v1.attention.backend import AttentionType
 
 from tq_cache import PRESETS
 from tq_cache.prefill import Pair
+from tq_cache.prefill_cost import AttentionShape
 from tq_kernels import Scoring
 from tq_vllm import host
 from tq_vllm.config import unsupported
@@ -37,6 +39,17 @@ class Layer:
     @property
     def latent(self) -> bool:
         return isinstance(self.module, MLAAttention)
+
+    @functools.cached_property
+    def shape(self) -> AttentionShape:
+        m = self.module
+        if self.latent:
+            stored, expanded = (m.head_size, m.kv_lora_rank), (m.qk_head_dim, m.v_head_dim)
+        else:
+            stored, expanded = (m.head_size, m.head_size_v), None
+        return AttentionShape(
+            m.num_heads, m.num_kv_heads, stored, expanded, self.scoring.sliding_window
+        )
 
     def route(self, attend: host.Attend, observe: bool = False) -> Callable[[], None]:
         """As `host.route`, with the keys and values that the layer really reads."""

@@ -1,4 +1,4 @@
-"""How vLLM's scheduler allocates the exact tokens, from the same block pool as the pages."""
+"""How vLLM's scheduler allocates pages and exact tokens, all from one block pool."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -8,12 +8,60 @@ from typing import Any
 from vllm.utils.math_utils import cdiv, round_down
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, resolve_block_hashes
-from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    FullAttentionManager,
+    SingleTypeKVCacheManager,
+    SlidingWindowManager,
+)
 from vllm.v1.kv_cache_interface import ManagerConfig
 
 from tq_cache.pool import recent_blocks
 
 Hit = tuple[tuple[list[KVCacheBlock], ...], int]
+
+
+class _DefersDecodedHits(SingleTypeKVCacheManager):
+    """Makes a request wait one step if it hits a block that a decode completes in this step.
+
+    A decode's tokens reach their pages only at the end of the forward pass. Any chunk of up to
+    `decode_tokens` runs as a decode. Longer ones are stored first, and may be hit at once.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._unfinished: set[int] = set()
+
+    def cache_blocks(self, request: Any, num_tokens: int, *args: Any, **kwargs: Any) -> None:
+        before = self.num_cached_block.get(request.request_id, 0)
+        super().cache_blocks(request, num_tokens, *args, **kwargs)
+        after = self.num_cached_block.get(request.request_id, 0)
+        if after > before:
+            # While a request is being admitted, its count does not yet include its own hit.
+            start = max(request.num_computed_tokens, before * self.block_size)
+            if num_tokens - start <= self.manager_config.params.decode_tokens:
+                blocks = self.req_to_blocks[request.request_id][before:after]
+                self._unfinished.update(block.block_id for block in blocks if not block.is_null)
+
+    def defers_hit(self, new_computed_blocks: Sequence[KVCacheBlock]) -> bool:
+        return bool(self._unfinished) and any(
+            block.block_id in self._unfinished for block in new_computed_blocks
+        )
+
+    def new_step_starts(self) -> None:
+        super().new_step_starts()
+        self._unfinished.clear()
+
+
+class PagesManager(_DefersDecodedHits, FullAttentionManager):
+    @dataclass(frozen=True, slots=True, kw_only=True)
+    class Params(FullAttentionManager.Params):
+        decode_tokens: int
+
+
+class SlidingPagesManager(_DefersDecodedHits, SlidingWindowManager):
+    @dataclass(frozen=True, slots=True, kw_only=True)
+    class Params(SlidingWindowManager.Params):
+        decode_tokens: int
 
 
 class RecentManager(SingleTypeKVCacheManager):
@@ -109,7 +157,7 @@ class RecentManager(SingleTypeKVCacheManager):
         return [block for block in super().pop_blocks_for_free(request_id) if not block.is_null]
 
 
-class SinkManager(SingleTypeKVCacheManager):
+class SinkManager(_DefersDecodedHits):
     """Backs a request's first `blocks` blocks, which requests share through the prefix cache.
 
     A hit stops `margin` tokens short of the prompt's end, so that the exact window is whole again
@@ -124,6 +172,7 @@ class SinkManager(SingleTypeKVCacheManager):
     class Params(SingleTypeKVCacheManager.Params):
         blocks: int
         margin: int
+        decode_tokens: int
 
     @classmethod
     def max_admission_blocks(cls, config: ManagerConfig, *_: Any, **__: Any) -> int:

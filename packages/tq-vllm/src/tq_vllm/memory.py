@@ -11,7 +11,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.utils.math_utils import cdiv
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
+from vllm.v1.attention.backend import max_decode_query_len
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode
 
 from tq_cache import Preset, pool
@@ -19,7 +19,7 @@ from tq_cache.codecs import LayerCodecs
 from tq_vllm import host
 from tq_vllm.backend import RecentBackend, SinksBackend, TurboQuantBackend
 from tq_vllm.layers import Layer
-from tq_vllm.managers import RecentManager, SinkManager
+from tq_vllm.managers import PagesManager, RecentManager, SinkManager, SlidingPagesManager
 from tq_vllm.ranks import Ranks
 
 
@@ -90,10 +90,13 @@ def request_memory(
         state_content_bytes=codecs.layout.token_bytes,
         block_stride_alignment=_ALIGNMENT,
     )
+    decode_tokens = max_decode_query_len(config)
     if window := layer.scoring.sliding_window:
-        pages = SlidingWindowManager.layer_config(packed, sliding_window=window)
+        pages = SlidingPagesManager.layer_config(
+            packed, sliding_window=window, decode_tokens=decode_tokens
+        )
     else:
-        pages = FullAttentionManager.layer_config(packed)
+        pages = PagesManager.layer_config(packed, decode_tokens=decode_tokens)
     recent = RecentManager.layer_config(
         exact,
         reach=preset.window - 1,
@@ -106,12 +109,14 @@ def request_memory(
         exact, state_content_bytes=cdiv(slots * codecs.token_dim, size) * dtype.itemsize
     )
     if config.kv_transfer_config is not None:
-        # Connectors know only vLLM's own managers, so the sinks travel in the pages' blocks.
+        # Connectors know only vLLM's own kinds of manager, so the sinks travel in the pages' blocks.
         sinks = replace(pages, spec=slotted)
     else:
         # Recurrent state is kept for a prompt's last block only, so a hit cannot stop short of it.
         margin = 0 if config.model_config.is_hybrid else preset.window
-        sinks = SinkManager.layer_config(slotted, blocks=blocks, margin=margin)
+        sinks = SinkManager.layer_config(
+            slotted, blocks=blocks, margin=margin, decode_tokens=decode_tokens
+        )
 
     names = Names(*(layer.name + suffix for suffix in SUFFIXES))
     context = config.compilation_config.static_forward_context

@@ -15,15 +15,13 @@ from vllm.v1.attention.backend import (
 )
 
 from tq_cache.prefill import Chunks
+from tq_cache.prefill_cost import AttentionShape, first_for_engine
 from tq_kernels import PAGE_TOKENS, Batch
 from tq_vllm.config import read_options
 
-ENGINE_TOKENS = 128
-"""Fewer queries would not repay decoding their history for a prefill engine."""
-
 
 class Part(NamedTuple):
-    """Consecutive requests of a step: decodes, short prefills, or long ones with `chunks`."""
+    """Consecutive requests of a step: decodes, prefills on the codes, or an engine's `chunks`."""
 
     rows: slice
     batch: Batch
@@ -44,19 +42,31 @@ class Metadata:
     num_decode_tokens = 0
     """Read by vLLM's MLA layer."""
 
-    def parts(self, recent: "Metadata", sinks: "Metadata") -> list[Part]:
-        if (recent, sinks) not in self._parts:
-            self._parts[recent, sinks] = self._split(recent, sinks)
-        return self._parts[recent, sinks]
+    def parts(
+        self, recent: "Metadata", sinks: "Metadata", shape: AttentionShape | None
+    ) -> list[Part]:
+        """`shape` is the layer's, if it has a prefill engine."""
+        if (recent, sinks, shape) not in self._parts:
+            self._parts[recent, sinks, shape] = self._split(recent, sinks, shape)
+        return self._parts[recent, sinks, shape]
 
-    def _split(self, recent: "Metadata", sinks: "Metadata") -> list[Part]:
+    def _split(
+        self, recent: "Metadata", sinks: "Metadata", shape: AttentionShape | None
+    ) -> list[Part]:
         common, exact_starts = self.common, recent.exact_starts
         assert exact_starts is not None
         starts = common.query_start_loc_cpu[: common.num_reqs + 1].tolist()
         counts = [end - start for start, end in itertools.pairwise(starts)]
         decodes = next((i for i, n in enumerate(counts) if n > self.decode_tokens), len(counts))
-        least = max(ENGINE_TOKENS, self.decode_tokens + 1)
-        short = next((i for i in range(len(counts), 0, -1) if counts[i - 1] < least), 0)
+        on_codes, old = len(counts), []
+        if shape is not None and decodes < len(counts):
+            # This bound is exact only for a prefill, which has no speculative tokens in flight.
+            ends = common.seq_lens_cpu_upper_bound[: len(counts)].tolist()
+            old = [end - count for end, count in zip(ends, counts, strict=True)]
+            prefills = 1 + max(
+                (i for i, n in enumerate(counts) if n <= self.decode_tokens), default=-1
+            )
+            on_codes = prefills + first_for_engine(shape, old[prefills:], counts[prefills:])
 
         def part(low: int, high: int) -> Part:
             batch = Batch(
@@ -68,16 +78,14 @@ class Metadata:
                 sinks.table[low:high],
                 max(1, *counts[low:high]),
             )
-            if low < short:
+            if low < on_codes:
                 # A captured graph must cover the padding, where a replay may have real tokens.
                 end = common.num_actual_tokens if high == len(counts) else starts[high]
                 return Part(slice(starts[low], end), batch, low < decodes, None)
-            # The bound is exact for a prefill, which has no speculative tokens in flight.
-            new, ends = tuple(counts[low:high]), common.seq_lens_cpu_upper_bound[low:high].tolist()
-            old = tuple(end - count for end, count in zip(ends, new, strict=True))
-            return Part(slice(starts[low], starts[high]), batch, False, Chunks(batch, old, new))
+            chunks = Chunks(batch, tuple(old[low:high]), tuple(counts[low:high]))
+            return Part(slice(starts[low], starts[high]), batch, False, chunks)
 
-        bounds = itertools.pairwise((0, decodes, short, len(counts)))
+        bounds = itertools.pairwise((0, decodes, on_codes, len(counts)))
         return [part(low, high) for low, high in bounds if low < high]
 
 

@@ -66,6 +66,8 @@ class GpuWorker(Worker):
                 preset.sinks,
                 prefills.get(number),
                 number in exposed,
+                len(ours),
+                config.scheduler_config.max_num_seqs,
             )
             if shadow:
                 self._shadows[number] = Shadow(compressor, self.device)

@@ -41,9 +41,14 @@ def precise_dot(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finite_or_zero(x: tl.tensor) -> tl.tensor:
-    """`x` as bfloat16, with zeros for whatever that type would hold as infinite or NaN."""
-    return tl.where(tl.abs(x) < 3e38, x, 0).to(tl.bfloat16)
+def contain_nans(vectors: tl.tensor, lse: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`vectors` as bfloat16. A row that is not finite becomes zeros, and its `lse` a NaN.
+
+    The merge multiplies other sequences' vectors by zero, so only the lse may carry a NaN to it.
+    """
+    is_finite = tl.sum(tl.abs(vectors), 1) < 3e38
+    vectors = tl.where(is_finite[:, None], vectors, 0).to(tl.bfloat16)
+    return vectors, tl.where(is_finite, lse, float("nan"))
 
 
 @triton.jit

@@ -8,11 +8,13 @@ Queries meet keys in float16, whose three extra bits matter when scores are larg
 values in bfloat16, because they are multiplied by the values' scales and need its range.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from tq_kernels.gpu.arithmetic import (
-    finite_or_zero,
+    contain_nans,
     join_interleaved,
     soft_capped,
     softmax_step,
@@ -35,6 +37,13 @@ from tq_kernels.gpu.work import WorkList, load_task, piece_pages, program_start
 
 _LARGEST_QUERY = tl.constexpr(2.0**15)
 """A task's queries are scaled to this size, which keeps them well inside float16's range."""
+
+
+class Slots(NamedTuple):
+    """Tokens of a page. With the first apart, the offsets are the same in each trip of a loop."""
+
+    first: Any
+    offsets: Any
 
 
 @triton.jit(do_not_specialize=["page_table_stride", "num_tasks", "num_rows", "task_rows"])
@@ -65,10 +74,9 @@ def attend_pages(
     continues = number < num_tasks
     while continues:
         task = load_task(work, number)
-        first_page, end_page, has_more = piece_pages(work, number, low_cost, high_cost)
-        first_tile = (task.low // PAGE_TOKENS + first_page) * TILES
-        end_tile = (task.low // PAGE_TOKENS + end_page) * TILES
-        end_tile = tl.minimum(end_tile, tl.cdiv(task.high, TILE))
+        first_page, end_page = piece_pages(work, task, low_cost, high_cost)
+        first_tile = first_page * TILES
+        end_tile = tl.minimum(end_page * TILES, tl.cdiv(task.high, TILE))
         table = page_table + task.seq.to(tl.int64) * page_table_stride
 
         row = task.first_row + tl.arange(0, ROWS)
@@ -84,7 +92,7 @@ def attend_pages(
         for tile in range(first_tile, end_tile):
             block = tl.load(table + tl.cast(tile, tl.uint32) // TILES)
             page = head_pages + block.to(tl.int64) * pages.block_stride
-            slots = ((TILES - 1) & tile) * TILE + lanes
+            slots = Slots(((TILES - 1) & tile) * TILE, lanes)
             # Unsigned, so that one comparison tests both ends.
             seen = (tile * TILE - task.low + lanes).to(tl.uint32) < length
 
@@ -116,7 +124,7 @@ def attend_pages(
         slot = own_row * (programs + num_tasks) + program + number
         _store_piece(pieces, slot, tl.arange(0, ROWS) < task_rows, sums, row_max, row_sum, VALUES)
         number += 1
-        continues = has_more & (number < num_tasks)
+        continues = (task.end_cost < high_cost) & (number < num_tasks)
 
 
 @triton.jit
@@ -164,14 +172,14 @@ def _load_queries(
 @triton.jit
 def _score(
     page: tl.tensor,
-    slots: tl.tensor,
+    slots: Slots,
     queries: tl.tuple,
     query_scale: tl.tensor,
     KEYS: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
     """A tile's `[tokens, rows]` scores, and each segment's planes, which MLA's values reuse."""
-    planes, scores = (), tl.zeros((slots.shape[0], queries[0][0].shape[1]), tl.float32)
+    planes, scores = (), tl.zeros((slots.offsets.shape[0], queries[0][0].shape[1]), tl.float32)
     for s in tl.static_range(len(KEYS.placements)):
         planes += (_key_planes(page, slots, placement(KEYS, s)),)
         keys, products = (
@@ -211,50 +219,55 @@ def _store_piece(
     row_sum: tl.tensor,
     VALUES: tl.constexpr,
 ) -> None:
-    """The merge multiplies other sequences' vectors by zero, so only the lse may carry a NaN."""
     row_sum = tl.where(row_sum == 0, 1, row_sum)
     lse = row_max + tl.log2(row_sum)
     for s in tl.static_range(len(VALUES.placements)):
-        parts, poison = (), tl.zeros_like(sums[s][0])
-        for part in tl.static_range(len(sums[s])):
-            vectors = sums[s][part] * (1 / row_sum)[None, :]
-            poison += vectors * 0
-            parts += (finite_or_zero(vectors).T,)
-        lse += tl.sum(poison, 0)
+        vectors = join_interleaved([part.T for part in sums[s]]) * (1 / row_sum)[:, None]
+        vectors, lse = contain_nans(vectors, lse)
         entries = _entries(placement(VALUES, s))
         target = pieces.vectors + slot[:, None] * VALUES.width + placement(VALUES, s).start
-        mask = wanted[:, None] & (entries < placement(VALUES, s).width)
-        tl.store(target + entries, join_interleaved(parts), mask)
+        tl.store(
+            target + entries, vectors, wanted[:, None] & (entries < placement(VALUES, s).width)
+        )
     tl.store(pieces.lse + slot, lse, wanted)
 
 
 @triton.jit
 def load_planes(
-    page: tl.tensor, slots: tl.tensor, columns: tl.tensor, real: tl.tensor, PLACE: tl.constexpr
+    page: tl.tensor, slots: Slots, columns: tl.tensor, real: tl.tensor, PLACE: tl.constexpr
 ) -> tl.tuple:
-    first = page + (PLACE.offset + slots * PLACE.token_stride + columns * PLACE.byte_stride)
+    first = page + slots.first * PLACE.token_stride
+    offsets = PLACE.offset + slots.offsets * PLACE.token_stride + columns * PLACE.byte_stride
     planes = ()
     for plane in tl.static_range(planes_of(PLACE.bits)):
-        planes += (tl.load(first + plane * _columns(PLACE) * PLACE.byte_stride, real, 0),)
+        planes += (
+            tl.load(first + (offsets + plane * _columns(PLACE) * PLACE.byte_stride), real, 0),
+        )
     return planes
 
 
 @triton.jit
-def _key_planes(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tuple:
+def _key_planes(page: tl.tensor, slots: Slots, PLACE: tl.constexpr) -> tl.tuple:
     """Each plane as `[tokens, columns]`."""
     columns = tl.arange(0, padded(_columns(PLACE)))[None, :]
-    return load_planes(page, slots[:, None], columns, columns < _columns(PLACE), PLACE)
+    return load_planes(
+        page, Slots(slots.first, slots.offsets[:, None]), columns, columns < _columns(PLACE), PLACE
+    )
 
 
 @triton.jit
-def _value_planes(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tuple:
+def _value_planes(page: tl.tensor, slots: Slots, PLACE: tl.constexpr) -> tl.tuple:
     """Each plane as `[columns, tokens]`."""
     columns = tl.arange(0, padded(_columns(PLACE)))[:, None]
-    return load_planes(page, slots[None, :], columns, columns < _columns(PLACE), PLACE)
+    return load_planes(
+        page, Slots(slots.first, slots.offsets[None, :]), columns, columns < _columns(PLACE), PLACE
+    )
 
 
 @triton.jit
-def load_scales(page: tl.tensor, slots: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
-    pairs = tl.load((page + PLACE.scale_offset).to(tl.pointer_type(tl.uint32)) + slots)
+def load_scales(page: tl.tensor, slots: Slots, PLACE: tl.constexpr) -> tl.tensor:
+    pairs = tl.load(
+        (page + PLACE.scale_offset).to(tl.pointer_type(tl.uint32)) + slots.first + slots.offsets
+    )
     bits = pairs & 0xFFFF0000 if PLACE.scale_half else pairs << 16
     return bits.to(tl.float32, bitcast=True)

@@ -17,7 +17,7 @@ from tq_kernels.gpu.arithmetic import (
     split_interleaved,
 )
 from tq_kernels.gpu.lookup import field_of, parts_of, planes_of
-from tq_kernels.gpu.memory import PAGE_TOKENS, RUN
+from tq_kernels.gpu.memory import PAGE_TOKENS, RUN, load_fields
 from tq_kernels.gpu.staging import ENTRY_FIELDS, QueueEntry
 
 _REACH = tl.constexpr(tables.REACH)
@@ -75,11 +75,11 @@ def encode_queue(
     """Grid: blocks of tokens; KV heads; queue entries times `num_segments`."""
     first_token, head = tl.program_id(0) * TOKENS, tl.program_id(1)
     entry_at = queue + tl.program_id(2) // num_segments * ENTRY_FIELDS
-    entry = QueueEntry(*_load_fields(entry_at, ENTRY_FIELDS))
+    entry = QueueEntry(*load_fields(entry_at, ENTRY_FIELDS))
     record_at = (
         _pointer(entry.segments, tl.int64) + tl.program_id(2) % num_segments * _RECORD_FIELDS
     )
-    segment = SegmentRecord(*_load_fields(record_at, _RECORD_FIELDS))
+    segment = SegmentRecord(*load_fields(record_at, _RECORD_FIELDS))
     if (first_token >= entry.num_tokens) | (head >= segment.kv_heads):
         return
     token = first_token + tl.arange(0, TOKENS)
@@ -121,14 +121,6 @@ def encode_queue(
     scale = tl.where(achieved == 0, 0, wanted / tl.where(achieved == 0, 1, achieved))
     scale = tl.broadcast_to(scale[:, None], (TOKENS, COPIES)).reshape(THREADS)
     tl.store(scales.to(tl.pointer_type(tl.bfloat16)), scale.to(tl.bfloat16), writes)
-
-
-@triton.jit
-def _load_fields(start: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    fields = ()
-    for i in tl.static_range(COUNT):
-        fields += (tl.load(start + i),)
-    return fields
 
 
 @triton.jit

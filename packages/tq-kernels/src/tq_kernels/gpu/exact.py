@@ -17,7 +17,6 @@ from tq_kernels.gpu.memory import (
     Rows,
     Sequences,
     Softmax,
-    load_now,
     load_vectors,
     new_tokens,
     oldest_seen,
@@ -75,7 +74,7 @@ def attend_exact(
 ) -> None:
     """Fill `results [kv_heads, num_rows]` for `ROWS` of a sequence's rows."""
     sequences = tokens.sequences
-    exact_start = load_now(sequences.exact_starts + seq)
+    exact_start = tl.load(sequences.exact_starts + seq)
     token, start, count = new_tokens(sequences, seq)
     if first_row < count * GROUP:
         row = first_row + tl.arange(0, ROWS)
@@ -101,7 +100,7 @@ def attend_exact(
                 tokens, run, seq, kv_head, first_item, VALUES.offset, TILE, THREADS
             )
             keys = _load_chunks(key_starts, None, KEYS.dim)
-            values = load_vectors(value_starts, None, VALUES.dim)
+            values = _load_values(value_starts, keys, VALUES)
             keys, values = [pinned(chunk) for chunk in keys], pinned(values)
             state = _absorb(state, _pin(queries), sequences, softmax, keys, values, position)
 
@@ -110,7 +109,7 @@ def attend_exact(
             position = first_position + tl.arange(0, TILE)
             own = token + tl.minimum(position, end - 1) - start
             keys = _load_chunks(row_at(tokens.key, own, kv_head), None, KEYS.dim)
-            values = load_vectors(row_at(tokens.value, own, kv_head), None, VALUES.dim)
+            values = _load_values(row_at(tokens.value, own, kv_head), keys, VALUES)
             state = _absorb(state, queries, sequences, softmax, keys, values, position)
 
         index = kv_head.to(tl.int64) * num_rows + token * GROUP + row
@@ -180,6 +179,16 @@ def _load_chunks(starts: tl.tensor, live: tl.tensor | None, DIM: tl.constexpr) -
         if DIM >> bit & 1:
             chunks += (load_vectors(starts + (DIM >> bit + 1 << bit + 1), live, 1 << bit),)
     return chunks
+
+
+@triton.jit
+def _load_values(starts: tl.tensor, keys: tl.tuple, VALUES: tl.constexpr) -> tl.tensor:
+    """MLA's values are usually the keys' largest chunk, which is their leading one."""
+    if VALUES.offset == 0 and keys[len(keys) - 1].shape[1] == VALUES.dim:
+        values = keys[len(keys) - 1]
+    else:
+        values = load_vectors(starts, None, VALUES.dim)
+    return values
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from tq_kernels.gpu.arithmetic import (
     saturated,
     split_bfloat16,
 )
-from tq_kernels.gpu.coded import load_planes, load_scales
+from tq_kernels.gpu.coded import Slots, load_planes, load_scales
 from tq_kernels.gpu.lookup import levels, parts_of
 from tq_kernels.gpu.memory import (
     PAGE_TOKENS,
@@ -110,10 +110,12 @@ def _decode(
     for first in tl.range(0, PLACE.width // PARTS, RUN, num_stages=1):
         columns = first + tl.arange(0, RUN)
         inside = columns < PLACE.width // PARTS
-        planes = load_planes(page, slots[:, None], columns[None, :], inside[None, :], PLACE)
+        planes = load_planes(
+            page, Slots(0, slots[:, None]), columns[None, :], inside[None, :], PLACE
+        )
         parts = levels(planes, PLACE.bits, tl.bfloat16, PTX)
         for part in tl.static_range(PARTS):
             rows = (PLACE.start + columns * PARTS + part)[:, None]
             directions = tl.load(synthesis + rows * DIM, inside[:, None] & real, 0)
             total = precise_dot((parts[part],), split_bfloat16(directions), total)
-    return total * load_scales(page, slots, PLACE)[:, None]
+    return total * load_scales(page, Slots(0, slots), PLACE)[:, None]

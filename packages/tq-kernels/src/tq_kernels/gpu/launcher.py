@@ -16,7 +16,7 @@ from tq_kernels.gpu.merge import TASKS, combine_pieces, finish_attention
 from tq_kernels.gpu.prepare import prepare
 from tq_kernels.gpu.queue import EncoderQueue
 from tq_kernels.gpu.staging import STAGED_VECTORS, Staging, stage_step
-from tq_kernels.gpu.work import TASK_COST, TASK_STRIDE, WorkList, count_tasks, plan_work
+from tq_kernels.gpu.work import TASK_COST, TASK_FIELDS, WorkList, count_tasks, plan_work
 from tq_kernels.layout import PAGE_TOKENS
 from tq_kernels.paged import Batch, LayerCache, Scoring
 
@@ -135,8 +135,8 @@ class Launcher:
             num_tasks = count_tasks(batch.size, call.num_rows, most_blocks, block_rows)
             most_cost = num_tasks * (TASK_COST.value + batch.page_table.shape[1])
             work = self._work_lists[name] = WorkList(
-                batch.seq_lens.new_empty(num_tasks, TASK_STRIDE.value),
-                batch.seq_lens.new_empty(num_tasks + 1),
+                batch.seq_lens.new_empty(num_tasks, TASK_FIELDS.value),
+                batch.seq_lens.new_empty(num_tasks),
                 unit_shift=tl.constexpr((most_cost // MAX_COST).bit_length()),
             )
             sequences = arguments.sequences(call.cache, batch, window)

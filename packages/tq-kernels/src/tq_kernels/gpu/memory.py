@@ -150,18 +150,31 @@ def token_at(
 
 
 @triton.jit
-def load_now(address: tl.tensor) -> tl.tensor:
-    """A load that the compiler may not delay until its first use, where it would wait alone."""
-    return tl.load(address, volatile=True)
+def start_loads() -> None:
+    """Make the loads so far wait for memory together. A barrier does not wait for them itself.
+
+    ptxas would otherwise move some down to their first use, where each would wait alone.
+    """
+    tl.debug_barrier()
+
+
+@triton.jit
+def load_fields(start: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The consecutive fields of a record."""
+    fields = ()
+    for i in tl.static_range(COUNT):
+        fields += (tl.load(start + i),)
+    start_loads()
+    return fields
 
 
 @triton.jit
 def new_tokens(sequences: Sequences, seq: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The row of a sequence's first new token, that token's position, and how many there are."""
-    origin, length = load_now(sequences.query_starts), load_now(sequences.seq_lens + seq)
-    first = load_now(sequences.query_starts + seq)
-    count = load_now(sequences.query_starts + seq + 1) - first
-    return first - origin, length - count, count
+    origin, length = tl.load(sequences.query_starts), tl.load(sequences.seq_lens + seq)
+    first, end = tl.load(sequences.query_starts + seq), tl.load(sequences.query_starts + seq + 1)
+    start_loads()
+    return first - origin, length - (end - first), end - first
 
 
 @triton.jit

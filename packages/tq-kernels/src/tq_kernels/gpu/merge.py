@@ -5,11 +5,13 @@ so merging is attention over those slots, with each piece's lse as its score. On
 therefore spread over as many programs as it has query heads, and many short ones share one map.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from tq_kernels.gpu.arithmetic import (
-    finite_or_zero,
+    contain_nans,
     pinned,
     saturated,
     softmax_step,
@@ -23,10 +25,20 @@ from tq_kernels.gpu.memory import (
     Softmax,
     padded,
     row_at,
+    start_loads,
 )
-from tq_kernels.gpu.work import WorkList, load_task, task_slots
+from tq_kernels.gpu.work import WorkList, load_task, program_share, task_slots, total_cost
 
 TASKS = tl.constexpr(16)
+
+
+class _Tasks(NamedTuple):
+    """The ranges of rows and of slots of a program's tasks."""
+
+    first_row: Any
+    end_row: Any
+    first_slot: Any
+    end_slot: Any
 
 
 @triton.jit(do_not_specialize=["num_tasks", "num_rows", "task_rows", "programs"])
@@ -55,19 +67,15 @@ def finish_attention(
     directions = values.synthesis + (kv_head * VALUES.width + columns[:, None]) * VALUES.dim
     synthesis = tl.load(directions + entries, (columns < VALUES.width)[:, None] & real, 0)
     mean = tl.load(values.mean + kv_head * VALUES.dim + entries, real, 0)
-    number = tl.program_id(0) * TASKS + tl.arange(0, TASKS)
-    task = load_task(work, tl.minimum(number, num_tasks - 1))
-    row = task.first_row + task_row
-    live = (number < num_tasks) & (row < task.end_row)
+    tasks = _load_tasks(work, num_tasks, programs)
+    row = tasks.first_row + task_row
+    live = row < tasks.end_row
     index, head = kv_head.to(tl.int64) * num_rows + row, kv_head * GROUP + row % GROUP
 
-    exact_lse = tl.load(exact.lse + index, live, 0)
-    exact_part = tl.load(
-        exact.vectors + index[:, None] * VALUES.dim + entries, live[:, None] & real
-    )
+    exact_part, exact_lse = _load_exact(exact, index, live, entries, VALUES.dim)
 
     coded, coded_max, coded_sum = _merge(
-        pieces, work, num_tasks, programs, columns, VALUES.width, SLOTS
+        pieces, tasks, programs + num_tasks, columns, VALUES.width, SLOTS
     )
     coded = tl.dot(
         coded.to(tl.bfloat16), pinned(synthesis.to(tl.bfloat16)), coded_sum[:, None] * mean
@@ -101,41 +109,50 @@ def combine_pieces(
     of them would merge the same pieces. Grid: as there, with runs of `COLUMNS` of the pieces.
     """
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    vectors, row_max, row_sum = _merge(pieces, work, num_tasks, programs, columns, WIDTH, SLOTS)
+    tasks = _load_tasks(work, num_tasks, programs)
+    vectors, row_max, row_sum = _merge(pieces, tasks, programs + num_tasks, columns, WIDTH, SLOTS)
     number = tl.program_id(0) * TASKS + tl.arange(0, TASKS)
     slot, live = tl.program_id(1).to(tl.int64) * (1 + num_tasks) + number, number < num_tasks
-    tl.store(
-        combined.vectors + slot[:, None] * WIDTH + columns[None, :],
-        finite_or_zero(vectors * (1 / row_sum)[:, None]),
-        live[:, None] & (columns < WIDTH)[None, :],
-    )
-    tl.store(combined.lse + slot, row_max + tl.log2(row_sum), live & (tl.program_id(2) == 0))
+    # A NaN here has come from an lse, so all programs of a row find it.
+    vectors, lse = contain_nans(vectors * (1 / row_sum)[:, None], row_max + tl.log2(row_sum))
+    target = combined.vectors + slot[:, None] * WIDTH + columns[None, :]
+    tl.store(target, vectors, live[:, None] & (columns < WIDTH)[None, :])
+    tl.store(combined.lse + slot, lse, live & (tl.program_id(2) == 0))
+
+
+@triton.jit
+def _load_tasks(work: WorkList, num_tasks: tl.tensor, programs: tl.tensor) -> _Tasks:
+    """Past the end of the list the last task is repeated, without its rows."""
+    number = tl.program_id(0) * TASKS + tl.arange(0, TASKS)
+    total, listed = total_cost(work, num_tasks), tl.minimum(number, num_tasks - 1)
+    task = load_task(work, listed)
+    first_slot, end_slot = task_slots(task, listed, program_share(total, programs))
+    end_row = tl.where(number < num_tasks, task.end_row, 0)
+    return _Tasks(task.first_row, end_row, first_slot, end_slot)
 
 
 @triton.jit
 def _merge(
     pieces: Results,
-    work: WorkList,
-    num_tasks: tl.tensor,
-    programs: tl.tensor,
+    tasks: _Tasks,
+    num_slots: tl.tensor,
     columns: tl.tensor,
     WIDTH: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The weighted sums of this program's tasks, with the maximum and the sum of the softmax."""
-    task = tl.minimum(tl.program_id(0) * TASKS + tl.arange(0, TASKS), num_tasks - 1)
-    low, high = task_slots(work, task, num_tasks, programs)
-    first_slot, end_slot = tl.min(low), tl.max(high)
-    base = tl.program_id(1).to(tl.int64) * (programs + num_tasks)
+    first, end_slot = tl.min(tasks.first_slot), tl.max(tasks.end_slot)
+    base = tl.program_id(1).to(tl.int64) * num_slots
     vectors, lse = pieces.vectors + base * WIDTH, pieces.lse + base
 
     total = tl.zeros((TASKS, columns.shape[0]), tl.float32)
     row_max, sums = tl.full((TASKS,), NO_SCORE, tl.float32), tl.zeros((SLOTS, TASKS), tl.float32)
-    first = first_slot
     while first < end_slot:
         slot = first + tl.arange(0, SLOTS)
         parts, scores = _load_pieces(vectors, lse, slot, end_slot, columns, WIDTH)
-        is_own = (slot[:, None] >= low[None, :]) & (slot[:, None] < high[None, :])
+        is_own = (slot[:, None] >= tasks.first_slot[None, :]) & (
+            slot[:, None] < tasks.end_slot[None, :]
+        )
         scores = tl.where(is_own, scores[:, None], -float("inf"))
         weights, decay, row_max = softmax_step(scores, row_max, 0)
         # Summing the rounded weights keeps the result an exact weighted mean.
@@ -144,6 +161,14 @@ def _merge(
         total = tl.dot(weights.T, pinned(parts), total * decay[:, None])
         first += SLOTS
     return total, row_max, tl.sum(sums, 0)
+
+
+@triton.jit
+def _load_exact(
+    exact: Results, index: tl.tensor, live: tl.tensor, entries: tl.tensor, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    vectors = exact.vectors + index[:, None] * DIM + entries
+    return tl.load(vectors, live[:, None] & (entries < DIM)), tl.load(exact.lse + index, live, 0)
 
 
 @triton.jit
@@ -158,4 +183,5 @@ def _load_pieces(
     scores = tl.load(lse + tl.minimum(slot, end_slot - 1))
     mask = (slot < end_slot)[:, None] & (columns < WIDTH)[None, :]
     parts = tl.load(vectors + slot[:, None] * WIDTH + columns[None, :], mask, 0)
+    start_loads()
     return parts, scores

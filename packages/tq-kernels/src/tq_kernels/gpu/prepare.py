@@ -106,7 +106,7 @@ def _map_queries(
     # The map is the left operand, so that the warps divide it between them.
     result = tl.zeros((TILES.mapped_columns, TILES.mapped_rows), tl.float32)
     offset = tl.zeros((TILES.mapped_rows,), tl.float32)
-    for first in range(0, KEYS.dim, TILES.mapped_entries):
+    for first in tl.range(0, KEYS.dim, TILES.mapped_entries, num_stages=3):
         entries = first + tl.arange(0, TILES.mapped_entries)[None, :]
         real = entries < KEYS.dim
         synthesis = tl.load(directions + entries, (columns < KEYS.width)[:, None] & real, 0)

@@ -47,16 +47,20 @@ def preparing(cache: LayerCache, rows: int, gpu: Gpu) -> tuple[PrepareTiles, dic
     widest = _widest(cache)
     tile = max(16, min(64, 16384 // (widest * cache.recent.itemsize)))
     launch = {"num_warps": 4 if widest <= 128 else 8, "num_stages": 2, "maxnreg": 255}
-    entries = min(128, next_power_of_2(cache.keys.dim))
+    entries = next_power_of_2(cache.keys.dim) if cache.keys.dim <= 128 else 64
+    threads = 32 * launch["num_warps"]
     if rows <= _DECODE_ROWS:
-        return PrepareTiles(16, tile, 16, 32, entries, 32 * launch["num_warps"]), launch | {
-            "num_stages": 1
+        if cache.latent and cache.recent.itemsize == 2:
+            tile = max(tile, 32)
+        return PrepareTiles(16, tile, 32, 64 if widest <= 128 else 32, entries, threads), launch | {
+            "num_stages": 1,
+            "maxnreg": 168 if widest <= 128 else 255,
         }
     # Only Hopper multiplies straight from shared memory; the others need registers for a tile.
     block, tile = min(tile, next_power_of_2(rows)), tile if gpu.arch == 90 else min(tile, 32)
     if gpu.arch != 90 and cache.values.dim < widest:
         block = min(block, 32)  # Masking a padded head takes registers too.
-    return PrepareTiles(block, tile, 64, 64, 16, 32 * launch["num_warps"]), launch
+    return PrepareTiles(block, tile, 64, 64, 32, threads), launch
 
 
 def paging(cache: LayerCache, rows: int, gpu: Gpu) -> Paging:
@@ -72,7 +76,7 @@ def paging(cache: LayerCache, rows: int, gpu: Gpu) -> Paging:
     if not gpu.use_ptx:
         warps *= 2  # The portable look-up holds each code in a register of its own.
     occupancy = 12 if rows <= 8 and widest <= 128 else 8
-    return Paging(max(8, next_power_of_2(rows)), tile, warps, 5, occupancy)
+    return Paging(max(8, next_power_of_2(rows)), tile, warps, 5 if widest <= 256 else 3, occupancy)
 
 
 def combining(cache: LayerCache) -> dict[str, int] | None:
@@ -92,12 +96,14 @@ def finishing(cache: LayerCache) -> dict[str, int]:
 def encoding(widest: int) -> dict[str, int]:
     """The options of `encode_queue`, for segments up to `widest`."""
     width = next_power_of_2(widest)
-    tokens, warps = (64, 4) if width <= 128 else (_MAP_TILE // width, 8)
+    tokens, warps = (
+        (64, 4) if width <= 128 else (2 * _MAP_TILE // 4 // width * (2 if width == 256 else 1), 8)
+    )
     return {
         "TOKENS": tokens,
         "WIDTH": width,
         "THREADS": 32 * warps,
         "num_warps": warps,
-        "num_stages": 2,
+        "num_stages": 3 if width <= 256 else 1,
         "maxnreg": 255,
     }

@@ -17,7 +17,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from tq_kernels.gpu.memory import PAGE_TOKENS, Sequences, load_now, new_tokens, oldest_seen
+from tq_kernels.gpu.memory import (
+    PAGE_TOKENS,
+    Sequences,
+    load_fields,
+    new_tokens,
+    oldest_seen,
+)
 
 TASK_COST = tl.constexpr(1)
 """What starting a piece and writing its result cost, in the list's units."""
@@ -28,7 +34,7 @@ _BEYOND = tl.constexpr(2**31 - 1)
 
 
 class Task(NamedTuple):
-    """The fields of a task. On the device they are int32, and followed by two of padding."""
+    """The fields of a task, which are int32 on the device."""
 
     seq: Any
     first_row: Any
@@ -38,19 +44,22 @@ class Task(NamedTuple):
     low: Any
     high: Any
     """The task reads the positions from `low` up to `high`."""
+    start_cost: Any
+    end_cost: Any
+    """The cost of all tasks before this one, and that with its own."""
 
 
-TASK_STRIDE = tl.constexpr(8)
+TASK_FIELDS = tl.constexpr(len(Task._fields))
 
 
 class WorkList(NamedTuple):
-    """`costs[t]` is the cost of the tasks before `t`, and the last entry is the total.
+    """The tasks, and their `end_costs` once more in a row, for searching.
 
     A unit of cost is `2 ** unit_shift` pages, which is one page unless 32 bits would overflow.
     """
 
     tasks: Any
-    costs: Any
+    end_costs: Any
     unit_shift: tl.constexpr
 
 
@@ -68,7 +77,6 @@ def plan_work(
 
     `num_tasks` is a bound that the host knows, so some tasks are left without rows or pages.
     """
-    tl.store(work.costs, 0)
     total = 0
     for first in range(0, num_tasks, PLANNED_TASKS):
         task = first + tl.arange(0, PLANNED_TASKS)
@@ -85,12 +93,14 @@ def plan_work(
         has_pages = (row < count * GROUP) & (low < high)
         low, high = tl.where(has_pages, low, 0), tl.where(has_pages, high, 0)
 
-        fields = Task(seq, token * GROUP + row, (token + count) * GROUP, start - token, low, high)
-        for i in tl.static_range(len(fields)):
-            tl.store(work.tasks + task * TASK_STRIDE + i, fields[i], task < num_tasks)
         pages = tl.cdiv(high, PAGE_TOKENS) - low // PAGE_TOKENS
         costs = TASK_COST + tl.cdiv(pages, 1 << work.unit_shift)
-        tl.store(work.costs + task + 1, total + tl.cumsum(costs, 0), task < num_tasks)
+        ends = total + tl.cumsum(costs, 0)
+        first_row, end_row = token * GROUP + row, (token + count) * GROUP
+        fields = Task(seq, first_row, end_row, start - token, low, high, ends - costs, ends)
+        for i in tl.static_range(TASK_FIELDS):
+            tl.store(work.tasks + task * TASK_FIELDS + i, fields[i], task < num_tasks)
+        tl.store(work.end_costs + task, ends, task < num_tasks)
         total += tl.sum(costs)
 
 
@@ -114,22 +124,18 @@ def count_tasks(num_seqs: int, num_rows: int, most_blocks: int, block_rows: int)
 
 @triton.jit
 def load_task(work: WorkList, task: tl.tensor) -> Task:
-    at = work.tasks + task * TASK_STRIDE
-    return Task(
-        tl.load(at),
-        tl.load(at + 1),
-        tl.load(at + 2),
-        tl.load(at + 3),
-        tl.load(at + 4),
-        tl.load(at + 5),
-    )
+    return Task(*load_fields(work.tasks + task * TASK_FIELDS, TASK_FIELDS))
 
 
 @triton.jit
-def program_share(work: WorkList, num_tasks: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """The cost that each program takes. The total itself still falls to a program."""
-    total = tl.load(work.costs + num_tasks).to(tl.uint32)
-    return (total // tl.cast(programs, tl.uint32) + 1).to(tl.int32)
+def total_cost(work: WorkList, num_tasks: tl.tensor) -> tl.tensor:
+    return tl.load(work.end_costs + num_tasks - 1)
+
+
+@triton.jit
+def program_share(total: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """The cost that each program takes. The `total` itself still falls to a program."""
+    return (total.to(tl.uint32) // tl.cast(programs, tl.uint32) + 1).to(tl.int32)
 
 
 @triton.jit
@@ -142,12 +148,12 @@ def program_start(
     """
     # The first costs are asked for before the total is needed, which saves one wait for memory.
     lanes = tl.arange(0, SEARCHED_TASKS)
-    ends = tl.load(work.costs + 1 + lanes, lanes < num_tasks, _BEYOND)
-    share = program_share(work, num_tasks, programs)
+    ends = tl.load(work.end_costs + lanes, lanes < num_tasks, _BEYOND)
+    share = program_share(total_cost(work, num_tasks), programs)
     low = program * share
     task, searched = tl.sum((ends < low).to(tl.int32)), SEARCHED_TASKS
     while task == searched:
-        ends = tl.load(work.costs + 1 + task + lanes, task + lanes < num_tasks, _BEYOND)
+        ends = tl.load(work.end_costs + task + lanes, task + lanes < num_tasks, _BEYOND)
         task += tl.sum((ends < low).to(tl.int32))
         searched += SEARCHED_TASKS
     return low, low + share, task
@@ -155,24 +161,21 @@ def program_start(
 
 @triton.jit
 def piece_pages(
-    work: WorkList, task: tl.tensor, low: tl.tensor, high: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Which of a task's pages lie between the costs `low` and `high`, and whether more tasks do.
+    work: WorkList, task: Task, low: tl.tensor, high: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The columns of the page table that a task reads between the costs `low` and `high`.
 
-    Pages are counted from the task's first, and the range may run past its last.
+    The range may run past the task's last page.
     """
-    first, end = tl.load(work.costs + task) + TASK_COST, tl.load(work.costs + task + 1)
-    first_page = tl.maximum(low - first, 0) << work.unit_shift
-    end_page = tl.maximum(tl.minimum(high, end) - first, 0) << work.unit_shift
-    return first_page, end_page, end < high
+    first_cost, first_page = task.start_cost + TASK_COST, task.low // PAGE_TOKENS
+    skipped = tl.maximum(low - first_cost, 0) << work.unit_shift
+    taken = tl.maximum(tl.minimum(high, task.end_cost) - first_cost, 0) << work.unit_shift
+    return first_page + skipped, first_page + taken
 
 
 @triton.jit
-def task_slots(
-    work: WorkList, task: tl.tensor, num_tasks: tl.tensor, programs: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def task_slots(task: Task, number: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The range of the slots that hold a task's pieces."""
-    start, end = load_now(work.costs + task), load_now(work.costs + task + 1)
-    share = program_share(work, num_tasks, programs).to(tl.uint32)
-    first_program, last_program = start.to(tl.uint32) // share, end.to(tl.uint32) // share
-    return first_program.to(tl.int32) + task, last_program.to(tl.int32) + task + 1
+    first_program = task.start_cost.to(tl.uint32) // share.to(tl.uint32)
+    last_program = task.end_cost.to(tl.uint32) // share.to(tl.uint32)
+    return first_program.to(tl.int32) + number, last_program.to(tl.int32) + number + 1

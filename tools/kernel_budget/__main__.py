@@ -1,0 +1,43 @@
+"""`python -m kernel_budget`: compile with no GPU, and check the machine code of the whole step."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+import triton
+
+from kernel_budget import limits, targets
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="every shape on every architecture")
+    choices = limits.ARCHITECTURES
+    parser.add_argument("--arch", type=int, nargs="+", default=choices, choices=choices)
+    parser.add_argument("--no-estimates", action="store_true", help="only the code's own limits")
+    arguments, results = parser.parse_args(), []
+
+    def report(verdicts: list[limits.Verdict]) -> None:
+        for line, passed in verdicts:
+            print(line if passed else f"FAILED {line}", flush=True)
+            results.append(passed)
+
+    print("Triton", triton.__version__)
+    cases = [case for arch in arguments.arch for case in limits.cases(arch, arguments.all)]
+    workers, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
+        for verdicts in pool.map(limits.check, cases):
+            report(verdicts)
+    report(limits.check_reuse(arguments.arch[0]))
+    if 90 in arguments.arch and not arguments.no_estimates:
+        print("\nESTIMATES for an H100, from the machine code. None of these is a measurement.")
+        report(targets.check())
+    print(f"{sum(results)} passed, {results.count(False)} failed")
+    return not all(results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""The whole step's estimated time on an H100, held to its targets."""
+
+from collections.abc import Iterator
+
+from kernel_budget.limits import Verdict, grouped, latent
+from kernel_budget.step import Timed, flash_attention_microseconds, time_layer
+from kernel_budget.workloads import Traffic
+from tq_cache import prefill_cost
+
+_K = 1024
+
+SPEED_UPS = [
+    (4, 1, 8 * _K, 0.9),
+    (4, 1, 32 * _K, 1.8),
+    (4, 8, 8 * _K, 2.3),
+    (4, 64, 2 * _K, 2.9),
+    (4, 64, 32 * _K, 3.7),
+    (3, 64, 32 * _K, 4.4),
+]
+"""Bits, batch, context, and the least speed against bf16 FlashAttention."""
+
+FIXED_MICROSECONDS = {
+    "one token": (Traffic(grouped(), (8 * _K,)), 12),
+    "4 speculative tokens": (Traffic(grouped(), (8 * _K,), new=4), 12),
+    "MLA": (Traffic(latent(), (8 * _K,)), 25),
+}
+"""The most that a layer may spend outside `attend_pages`, launch gaps included."""
+
+SKEW = 1.2
+STORE_MICROSECONDS = 300
+"""For a chunk of 8,192 tokens: a third of what this model gives the store of release 0.1.0."""
+RATE_TOLERANCE = 0.3
+
+
+def _total(timed: list[Timed]) -> float:
+    return sum(each.microseconds for each in timed)
+
+
+def _details(timed: list[Timed]) -> str:
+    return "".join(
+        f"\n    {each.name:17}{each.microseconds:7.2f} us a layer{each.estimate.blocks:6} blocks"
+        f"{each.estimate.serial_cycles:9,.0f} serial cycles{each.estimate.dram_bytes / 1e6:8.1f} MB "
+        f"of DRAM{each.estimate.l2_bytes / 1e6:8.1f} MB of L2, bound by {each.estimate.limit}"
+        for each in timed
+    )
+
+
+def _speed_ups() -> Iterator[Verdict]:
+    for bits, batch, context, target in SPEED_UPS:
+        traffic = Traffic(grouped(128, bits), (context,) * batch)
+        timed, rival = time_layer("step", traffic), flash_attention_microseconds(traffic)
+        ratio = rival / _total(timed)
+        line = f"tq{bits}, {batch} x {context // _K}k: {_total(timed):.1f} us, "
+        line += f"{ratio:.2f}x bf16 FlashAttention's speed (at least {target}x)"
+        yield line + _details(timed), ratio >= target
+
+
+def _fixed_costs() -> Iterator[Verdict]:
+    for name, (traffic, most) in FIXED_MICROSECONDS.items():
+        timed = time_layer("step", traffic)
+        fixed = _total([each for each in timed if each.name != "attend_pages"])
+        line = f"fixed cost, {name}: {fixed:.1f} us a layer (at most {most})"
+        yield line + _details(timed), fixed <= most
+
+
+def _skew() -> Verdict:
+    lengths = (128 * _K, *[_K] * 255)
+    skewed = time_layer("step", Traffic(grouped(), lengths))
+    even = time_layer("step", Traffic(grouped(), (sum(lengths) // len(lengths),) * len(lengths)))
+    ratio = _total(skewed) / _total(even)
+    line = f"one 128k request among 255 of 1k: {ratio:.2f}x an even batch's time (at most {SKEW}x)"
+    return line + _details(skewed), ratio <= SKEW
+
+
+def _store() -> Verdict:
+    timed = time_layer("store", Traffic(grouped(), (8 * _K,), new=8 * _K, layers=1))
+    line = f"storing 8,192 tokens: {_total(timed):.0f} us (at most {STORE_MICROSECONDS})"
+    return line + _details(timed), _total(timed) <= STORE_MICROSECONDS
+
+
+def _prefill_rates() -> Iterator[Verdict]:
+    """The choice between codes and `read` rests on a few rates, which must follow the kernels."""
+    llama = prefill_cost.AttentionShape(32, 8, (128, 128))
+    deepseek = prefill_cost.AttentionShape(16, 1, (576, 512), (192, 128))
+    for name, shape, assumed, operation, old, new in (
+        ("codes", grouped(), llama, "attend", 32 * _K, 512),
+        ("a chunk", grouped(), llama, "attend", 0, 4 * _K),
+        ("read", grouped(), llama, "read", 8 * _K, 1),
+        ("MLA's codes", latent(), deepseek, "attend", 32 * _K, 128),
+    ):
+        found = _total(time_layer(operation, Traffic(shape, (old + new,), new, layers=1)))
+        expected = prefill_cost.codes_microseconds(assumed, old, new)
+        if operation == "read":
+            expected = prefill_cost.read_microseconds(assumed, old)
+        line = f"prefill, {name}: {found:.0f} us, where the choice of engine assumes {expected:.0f}"
+        yield line, abs(expected / found - 1) <= RATE_TOLERANCE
+
+
+def check() -> list[Verdict]:
+    return [*_speed_ups(), *_fixed_costs(), _skew(), _store(), *_prefill_rates()]
