@@ -8,6 +8,7 @@ import torch
 from tq_core.codebook import integer_codebook, nearest
 from tq_core.codec import Codec, Segment, spans
 from tq_core.groups import GroupQuantizer
+from tq_core.precision import without_autocast
 from tq_core.rotation import random_rotation
 from tq_core.shaping import Statistics
 from tq_core.turboquant import qjl_gain, random_sketch
@@ -25,6 +26,7 @@ class ProdCodec(Codec):
     sketch: torch.Tensor
 
     @classmethod
+    @without_autocast()
     def fit(cls, statistics: Statistics, sets: Sequence[Segment], seed: int) -> "ProdCodec":
         """`sets` take the channels in falling order of energy. Their `bits` include the sign."""
         energy = statistics.covariance.diagonal(dim1=1, dim2=2) + statistics.mean.square()
@@ -40,6 +42,7 @@ class ProdCodec(Codec):
         mean = torch.zeros_like(statistics.mean)
         return cls(segments, mean, torch.cat(rows, 1), analysis, torch.block_diag(*sketches))
 
+    @without_autocast()
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         rotated, codes, scales = x.float() @ self.analysis, [], []
         for (coarse, span), signs in zip(

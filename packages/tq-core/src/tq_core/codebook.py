@@ -58,7 +58,7 @@ def lloyd_max(bits: int, dim: int | None = None) -> torch.Tensor:
     check_bits(bits)
     if dim is not None and dim < 2:
         raise ValueError(f"dim must be at least 2, not {dim}")
-    return torch.tensor(_solve(bits, dim), dtype=torch.float32)
+    return torch.tensor(_solve(bits, dim), dtype=torch.float32, device="cpu")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 
 from tq_core.codebook import integer_codebook, nearest
 from tq_core.packing import packed_bytes
+from tq_core.precision import without_autocast
 
 HEADROOM = 1.05
 """Fed-forward errors widen what is rounded, so the input is narrowed by this factor."""
@@ -78,6 +79,7 @@ class Codec(abc.ABC):
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """`[heads, n, dim]` as uint8 codes `[heads, n, width]` and scales `[heads, n, count]`."""
 
+    @without_autocast()
     def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         """The float32 vectors, `[heads, n, dim]`, that `encode`'s result stands for."""
         parts = [
@@ -118,6 +120,7 @@ class ShapedCodec(Codec):
         mean = torch.cat([codec.mean for codec in codecs], 1)
         return cls(segments, mean, *map(diagonal, ("synthesis", "analysis", "feedback", "probe")))
 
+    @without_autocast()
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         centred = x.float() - self.mean[:, None]
         targets, probes = centred @ self.analysis, centred @ self.probe

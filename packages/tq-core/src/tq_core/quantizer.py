@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from tq_core.codes import Codes
+from tq_core.precision import without_autocast
 
 Vectors = torch.Tensor | NDArray[Any]
 
@@ -58,6 +59,7 @@ class Quantizer(abc.ABC):
             raise ValueError(f"these codes need the unknown method {method}; upgrade tq-core")
         return Quantizer._methods[method](**arguments)
 
+    @without_autocast()
     def quantize(self, x: Vectors) -> Codes:
         """Raises `ValueError` for a wrong dimension, NaN, infinity or entries beyond 1e30."""
         x = self._as_tensor(x)
@@ -65,12 +67,14 @@ class Quantizer(abc.ABC):
         packed, scales = zip(*(self.encode(_checked(chunk)) for chunk in chunks), strict=True)
         return Codes(_joined(packed, x.shape[:-1]), _joined(scales, x.shape[:-1]), self.settings)
 
+    @without_autocast()
     def dequantize(self, codes: Codes) -> torch.Tensor:
         result = codes.packed.new_empty((codes.shape.numel(), self.dim), dtype=torch.float32)
         for rows, expanded in self._expanded(codes, max(1, _CHUNK_ENTRIES // self.dim)):
             result[rows] = self.unmap(expanded)
         return result.view(*codes.shape, self.dim)
 
+    @without_autocast()
     def inner_product(self, queries: Vectors, codes: Codes) -> torch.Tensor:
         """Of every query with every vector: the queries' leading shape, then the codes'."""
         mapped, leading = self._mapped(queries, codes)
@@ -79,6 +83,7 @@ class Quantizer(abc.ABC):
             result[:, columns] = mapped @ expanded.T
         return result.view((*leading, *codes.shape))
 
+    @without_autocast()
     def search(self, queries: Vectors, codes: Codes, k: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Each query's `k` largest inner products, falling, and their indices in `codes`.
 

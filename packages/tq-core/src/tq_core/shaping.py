@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tq_core.codec import Segment, ShapedCodec, spans
+from tq_core.precision import without_autocast
 from tq_core.rotation import random_rotation
 
 STATISTICS_DAMPING = 0.01
@@ -36,6 +37,7 @@ class Statistics:
             raise ValueError("the statistics hold NaN or infinity")
 
     @classmethod
+    @without_autocast()
     def measure(
         cls, samples: torch.Tensor, metric: torch.Tensor, weights: torch.Tensor | None = None
     ) -> "Statistics":
@@ -99,7 +101,8 @@ def fit_codec(statistics: Statistics, segments: Sequence[Segment], seed: int = 0
     for segment, span in spans(segments):
         rotation = random_rotation(segment.width, seed).double()
         metric = _normalised(rotation.T @ (weights[:, span, None] * rotation))
-        metric += FEEDBACK_DAMPING[segment.bits] * torch.eye(segment.width, device="cpu")
+        identity = torch.eye(segment.width, dtype=torch.float32, device="cpu")
+        metric += FEEDBACK_DAMPING[segment.bits] * identity
         factor = torch.linalg.cholesky(torch.linalg.inv(metric), upper=True)
         feedback[:, span, span] = (factor / factor.diagonal(dim1=1, dim2=2)[..., None]).triu(1)
         analysis[..., span] = basis[..., span] @ rotation

@@ -104,7 +104,8 @@ class TurboQuantProd(Quantizer):
         super().__init__(dim, bits=self.bits, seed=seed, rotation=rotation)
         self._coarse = TurboQuantMSE(dim, bits - 1, seed, rotation=rotation) if bits > 1 else None
         self._sketch = Constant(random_sketch(dim, seed))
-        self._signs = _Levels(torch.tensor([-1.0, 1.0], device="cpu") * qjl_gain(dim), 1, dim)
+        signs = torch.tensor([-1, 1], dtype=torch.float32, device="cpu")
+        self._signs = _Levels(signs * qjl_gain(dim), 1, dim)
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         packed, scales = [], []
