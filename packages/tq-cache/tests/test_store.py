@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from driving import DEVICE
@@ -9,6 +11,7 @@ from tq_cache.codecs import LayerCodecs
 from tq_cache.store import ROLLBACK_TOKENS, Store
 from tq_core import Segment, Statistics, fit_codec
 from tq_kernels import Scoring, twin
+from tq_kernels.cpu import memory, threads
 
 DIM, SCALE, SLIDING = 32, 0.3, 150
 _EYE = torch.eye(DIM)[None]
@@ -97,3 +100,28 @@ def test_several_readers_of_one_cache_see_the_same_history():
         first = store.attend(0, *inputs, SCALE, write=False)
         torch.testing.assert_close(store.attend(0, *inputs, SCALE), first)
         store.commit()
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call to a `functools.lru_cache`")
+def test_the_cpu_kernels_scratch_is_alive_while_they_run_under_a_compiled_caller(monkeypatch):
+    """Compiled code frees a tensor at its last use, though a kernel may still have its address."""
+    allocate, launch, scratches, launches = memory.empty, threads._parallel, [], []
+
+    @torch.compiler.disable
+    def watched_allocate(floats):
+        scratches.append(weakref.ref(scratch := allocate(floats)))
+        return scratch
+
+    @torch.compiler.disable
+    def watched_launch(*arguments):
+        assert scratches[-1]() is not None
+        launches.append(launch(*arguments))
+
+    inputs = tokens(300).cpu()
+    expected = step(Store(CODECS, PRESETS["tq4"]), [300], inputs)
+    monkeypatch.setattr(memory, "empty", watched_allocate)
+    monkeypatch.setattr(threads, "_parallel", watched_launch)
+    torch.compiler.reset()
+    found = torch.compile(step, backend="eager")(Store(CODECS, PRESETS["tq4"]), [300], inputs)
+    assert launches
+    assert torch.equal(found, expected)

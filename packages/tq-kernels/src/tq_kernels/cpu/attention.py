@@ -17,7 +17,7 @@ from tq_kernels.cpu.linear import add_product, add_scaled, fill_zeros, rescale
 from tq_kernels.cpu.memory import Pool, Rows, Side, Step
 from tq_kernels.cpu.simd import Pointer, jit, load, pointer, save
 from tq_kernels.cpu.softmax import Block
-from tq_kernels.cpu.threads import Kernel, job_at, job_type, take_seat, take_ticket
+from tq_kernels.cpu.threads import Kernel, job_at, job_type, launcher, take_seat, take_ticket
 from tq_kernels.layout import PAGE_TOKENS
 from tq_kernels.paged import NO_SCORE, Batch, LayerCache, Scoring
 
@@ -70,6 +70,7 @@ class _Task(NamedTuple):
 _JOB = job_type(_Job)
 
 
+@launcher
 def attend(
     query: torch.Tensor,
     key: torch.Tensor,

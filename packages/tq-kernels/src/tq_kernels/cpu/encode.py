@@ -11,7 +11,7 @@ from tq_kernels.cpu import memory
 from tq_kernels.cpu.linear import add_product, add_scaled, dot, fill_zeros
 from tq_kernels.cpu.memory import BFLOAT16, Pool, Rows, Side, Step
 from tq_kernels.cpu.simd import Pointer, jit, load, pointer, save
-from tq_kernels.cpu.threads import Kernel, job_at, job_type, take_seat, take_ticket
+from tq_kernels.cpu.threads import Kernel, job_at, job_type, launcher, take_seat, take_ticket
 from tq_kernels.layout import PAGE_TOKENS, Placement
 from tq_kernels.paged import Batch, LayerCache
 from tq_kernels.tables import (
@@ -60,6 +60,7 @@ def _encoder(codec: Any) -> _Encoder:
     return _Encoder(codec.analysis.data_ptr(), codec.feedback.data_ptr(), codec.probe.data_ptr())
 
 
+@launcher
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
     threads, described = torch.get_num_threads(), memory.describe(cache, batch)
     longest = max(max(side.dim, side.width) for side in described[1:3])

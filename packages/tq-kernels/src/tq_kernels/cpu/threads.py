@@ -30,6 +30,13 @@ _parallel.restype = None
 
 _COUNTERS = 2
 
+launcher = torch.compiler.disable
+"""Decorates each function that puts addresses into a job, so that `torch.compile` runs it as it is.
+
+A job's tensors are kept alive by that function's variables. Compiled, the function would free each
+tensor after the last use of its variable, which comes before the kernel runs.
+"""
+
 
 def _dtype(cls: Any) -> np.dtype[Any]:
     if cls in (int, float):
