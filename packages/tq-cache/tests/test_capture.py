@@ -1,11 +1,10 @@
 import pytest
 import torch
+from driving import using
 from transformers import DynamicCache
 
 from tq_cache.hf import TurboQuantCache
 from tq_cache.sample import calibration_sample
-
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 def late_error(model, ids, first_position=0, **options):
@@ -14,7 +13,7 @@ def late_error(model, ids, first_position=0, **options):
     logits = []
     for cache in TurboQuantCache(model, **options), DynamicCache():
         for part in slice(None, -16), slice(-16, None):
-            output = model(ids[:, part], position_ids=positions[:, part], past_key_values=cache)
+            output = model(ids[:, part], position_ids=positions[:, part], **using(model, cache))
         logits.append(output.logits)
     return ((logits[0] - logits[1]).norm() / logits[1].norm()).item()
 

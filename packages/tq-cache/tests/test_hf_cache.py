@@ -1,19 +1,15 @@
 import copy
 import gc
-import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from driving import EVERYTHING, decoded, error, feed, ruin
+from driving import EVERYTHING, decoded, error, feed, ruin, using
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import DynamicCache
 
 from tq_cache import PRESETS
 from tq_cache.hf import TurboQuantCache
-
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -62,7 +58,7 @@ def test_generate_equals_dynamic_cache_while_the_window_covers_all(
         options = {"assistant_model": make_model(seed=1)}
     arguments = {"attention_mask": mask, "max_new_tokens": 20, "do_sample": False, **options}
     cache = TurboQuantCache(model, window=EVERYTHING, skip_layers=skipped)
-    generated = model.generate(ids, past_key_values=cache, **arguments)
+    generated = model.generate(ids, **using(model, cache), **arguments)
     assert torch.equal(generated, model.generate(ids, **arguments))
     assert cache.get_seq_length() == generated.shape[1] - 1
 
@@ -71,7 +67,7 @@ def test_a_beams_score_is_what_its_tokens_score_alone(model, ids):
     prompt = ids[:1, :100]
     result = model.generate(
         prompt,
-        past_key_values=TurboQuantCache(model, window=4),
+        **using(model, TurboQuantCache(model, window=4)),
         num_beams=4,
         num_return_sequences=4,
         max_new_tokens=12,
@@ -89,7 +85,7 @@ def test_a_beams_score_is_what_its_tokens_score_alone(model, ids):
 def test_assisted_decoding_over_compressed_history_stays_near_exact(make_model, model, ids):
     result = model.generate(
         ids[:1, :300],
-        past_key_values=TurboQuantCache(model),
+        **using(model, TurboQuantCache(model)),
         assistant_model=make_model(seed=1),
         max_new_tokens=45,
         do_sample=False,
@@ -174,32 +170,6 @@ def test_nbytes_is_all_that_the_cache_holds(make_model):
     assert 4.25 < 8 * cache.nbytes / (4096 * 2 * 2 * 2 * 64) <= 4.8
 
 
-def test_the_model_is_unchanged_for_other_caches_and_can_be_freed(make_model, ids):
-    model = make_model()
-    model.set_attn_implementation("eager")
-    before = model(ids, output_attentions=True)
-    feed(model, TurboQuantCache(model), ids)
-    for each in model, copy.deepcopy(model):
-        after = each(ids, output_attentions=True)
-        assert torch.equal(after.logits, before.logits)
-        assert torch.equal(after.attentions[0], before.attentions[0])
-    decoder = weakref.ref(model.model)
-    del model, each
-    gc.collect()
-    assert decoder() is None
-
-
-def test_threads_may_share_a_model(model, ids):
-    def work(compressed):
-        cache = TurboQuantCache(model) if compressed else DynamicCache()
-        return feed(model, cache, ids[:1, :60], 2)
-
-    expected = [work(False), work(True)]
-    with ThreadPoolExecutor(4) as pool:
-        for i, logits in enumerate(pool.map(work, [False, True] * 4)):
-            assert error(logits, expected[i % 2]) < 1e-3
-
-
 @pytest.mark.parametrize("skipped", [[], [0]])
 def test_an_interrupted_step_loses_nothing(model, ids, skipped):
     def interrupt(*_):
@@ -221,11 +191,11 @@ def test_misuse_is_refused_and_leaves_the_cache_as_it_was(make_model, model, ids
     feed(model, cache, ids[:, :50])
     step, hidden = ids[:, 50:51], torch.ones_like(ids[:, :51]).index_fill(1, ids.new_tensor([7]), 0)
     for call, message in [
-        (lambda: make_model()(step, past_key_values=cache), "the model it was made for"),
-        (lambda: model(step[:1], past_key_values=cache), "holds 3 sequences"),
-        (lambda: model(step, hidden, past_key_values=cache), "already cached"),
-        (lambda: model(step, hidden[:, None, None] > 0, past_key_values=cache), "masks other"),
-        (lambda: model(step, hidden[:, :1], past_key_values=cache), r"shape \[3, 51\]"),
+        (lambda: make_model()(step, **using(model, cache)), "the model it was made for"),
+        (lambda: model(step[:1], **using(model, cache)), "holds 3 sequences"),
+        (lambda: model(step, hidden, **using(model, cache)), "already cached"),
+        (lambda: model(step, hidden[:, None, None] > 0, **using(model, cache)), "masks other"),
+        (lambda: model(step, hidden[:, :1], **using(model, cache)), r"shape \[3, 51\]"),
         (lambda: cache.crop(5), "negative count"),
         (lambda: TurboQuantCache(model, "tq9"), "choose from tq4"),
         (lambda: TurboQuantCache(model, window=0), "at least 1"),

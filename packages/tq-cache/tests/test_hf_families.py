@@ -4,13 +4,11 @@ import copy
 
 import pytest
 import torch
-from driving import EVERYTHING, decoded, error, feed, ruin
+from driving import EVERYTHING, decoded, error, feed, ruin, using
 from families import FAMILIES, SLIDING
 from transformers import DynamicCache
 
 from tq_cache.hf import TurboQuantCache
-
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 def usual(model):
@@ -62,7 +60,7 @@ def test_padded_beams_and_speculation_equal_the_usual_caches(make_family, ids, k
         inputs = {"input_ids": prompts[:rows], "attention_mask": mask[:rows], **options}
         inputs |= {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
         cache = TurboQuantCache(model, window=EVERYTHING, skip_layers=skipped)
-        ours, theirs = model.generate(**inputs, past_key_values=cache), model.generate(**inputs)
+        ours, theirs = model.generate(**inputs, **using(model, cache)), model.generate(**inputs)
         assert cache.get_seq_length() == 307
         assert torch.equal(ours.sequences, theirs.sequences)
         assert error(torch.stack(ours.logits), torch.stack(theirs.logits)) < 1e-4
@@ -186,7 +184,7 @@ def test_an_interrupted_step_that_cannot_be_undone_is_reported(make_family, ids,
 def test_phi_3_keeps_the_cache_for_a_prompt_beyond_its_original_length(make_model, ids):
     model = make_model("phi3", max_position_embeddings=512, original_max_position_embeddings=256)
     cache = TurboQuantCache(model)
-    model.generate(ids[:1], past_key_values=cache, max_new_tokens=3)
+    model.generate(ids[:1], **using(model, cache), max_new_tokens=3)
     assert cache.get_seq_length() == 402
 
 

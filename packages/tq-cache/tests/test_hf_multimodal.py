@@ -2,13 +2,11 @@
 
 import pytest
 import torch
-from driving import DEVICE, EVERYTHING, error, feed, ruin
+from driving import DEVICE, EVERYTHING, error, feed, ruin, using
 from families import FAMILIES, TINY
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tq_cache.hf import TurboQuantCache
-
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 IMAGE, START, END = 255, 254, 253
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 2}
@@ -83,7 +81,7 @@ def test_generation_from_an_image(make, ids):
             return torch.full_like(scores, -torch.inf).scatter(1, chosen, 0)
 
         result = model.generate(
-            **inputs, **options, past_key_values=cache, logits_processor=[follow]
+            **inputs, **options, **using(model, cache), logits_processor=[follow]
         )
         return error(torch.stack(result.logits[1:]), torch.stack(expected.logits[1:]))
 
@@ -100,6 +98,6 @@ def test_gemma_3_takes_text_at_any_time_but_an_image_only_at_first(ids):
     types = torch.cat([torch.zeros_like(text[:, :300]), inputs["token_type_ids"]], 1)
     later = {"pixel_values": inputs["pixel_values"], "token_type_ids": types}
     with pytest.raises(ValueError, match="whole prompt to a new cache"):
-        model(inputs["input_ids"], **later, past_key_values=cache)
-    found = model(text[:, 300:], token_type_ids=torch.zeros_like(text), past_key_values=cache)
+        model(inputs["input_ids"], **later, **using(model, cache))
+    found = model(text[:, 300:], token_type_ids=torch.zeros_like(text), **using(model, cache))
     assert error(found.logits, exact) < 0.15

@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-from driving import EVERYTHING, decoded, error, ruin
+from driving import EVERYTHING, decoded, error, ruin, using
 from transformers import DynamicCache
 
 from tq_cache import Profile, ProfileError
 from tq_cache.hf import TurboQuantCache
 from tq_cache.identity import Identity
-
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 class PackedLinear(torch.nn.Module):
@@ -42,7 +40,7 @@ def test_packed_weights_are_calibrated(make_family, ids, kind):
     assert 0.002 < (found := error(decoded(model, cache, ids), exact)) < 0.15
     ruin(cache)
     cache.crop(-1)
-    assert error(model(ids[:, -1:], past_key_values=cache).logits, exact[:, -1:]) > 4 * found
+    assert error(model(ids[:, -1:], **using(model, cache)).logits, exact[:, -1:]) > 4 * found
 
 
 def test_a_profile_is_keyed_to_packed_weights_too(make_family, tmp_path):
@@ -52,9 +50,11 @@ def test_a_profile_is_keyed_to_packed_weights_too(make_family, tmp_path):
     model.model.layers[0].self_attn.k_proj.qweight[0, 0] ^= 1
     with pytest.raises(ProfileError, match="other weights"):
         TurboQuantCache(model, profile=path)
+    # A profile that is keyed to the parameters alone cannot tell these weights from any others.
     by_parameters = Identity.of(model.model.parameters(), profile.identity.config)
     Profile(by_parameters, profile.layers).save(path)
-    assert TurboQuantCache(model, profile=path).profile.identity == by_parameters
+    with pytest.raises(ProfileError, match="other weights"):
+        TurboQuantCache(model, profile=path)
 
 
 def test_mla_follows_an_adapter_that_is_switched_between_caches(make_family, ids):

@@ -17,11 +17,12 @@ from tq_cache.capture import Measurement, Recorder, weigh
 from tq_cache.identity import Identity
 from tq_cache.profile import Profile, ProfileError
 from tq_cache.sample import Sample
+from tq_core.precision import without_autocast
 
 Forward = Callable[[torch.Tensor, torch.Tensor, Recorder], None]
 """Runs the model on `[2, tokens]` ids and positions, with the recorder as its attention."""
 
-_METHOD = 1
+_METHOD = 2
 """Part of each cached file's name. Raise it when the same sample would give other statistics."""
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class Team:
         return own
 
 
+@without_autocast()
 def cached_profile(
     identity: Identity, sample: Sample, run: Forward, device: torch.device, team: Team | None = None
 ) -> tuple[Profile, str]:

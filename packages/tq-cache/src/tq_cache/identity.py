@@ -17,6 +17,8 @@ _IRRELEVANT = {
     "transformers_version",
     "use_cache",
 }
+_DIGESTS = {"adapters": "other active adapters", "other_weights": "other weights"}
+"""The settings whose values are digests, which would mean nothing in a message."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Identity:
 
     @classmethod
     def of(cls, weights: Iterable[torch.Tensor], config: Mapping[str, Any]) -> "Identity":
-        return cls(_digest(weights), relevant_settings(config))
+        return cls(digest_tensors(weights), relevant_settings(config))
 
     def difference(self, model: "Identity") -> str | None:
         """Why a profile with this identity does not fit `model`, or None if it does.
@@ -34,8 +36,11 @@ class Identity:
         A setting that only one side has is ignored: those come and go with library versions.
         """
         for name in sorted(self.config.keys() & model.config.keys()):
-            if self.config[name] != model.config[name]:
-                return f"it has {name}={self.config[name]!r}, the model {model.config[name]!r}"
+            if self.config[name] == model.config[name]:
+                continue
+            if name in _DIGESTS:
+                return f"it was made with {_DIGESTS[name]}"
+            return f"it has {name}={self.config[name]!r}, the model {model.config[name]!r}"
         if self.weights != model.weights:
             return "it was made from other weights, or from these in another dtype"
         return None
@@ -53,7 +58,7 @@ def relevant_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(kept, default=str))
 
 
-def _digest(weights: Iterable[torch.Tensor]) -> str:
+def digest_tensors(weights: Iterable[torch.Tensor]) -> str:
     """Hashes each tensor's checksum and a sample of it: one pass on its own device."""
     digest = hashlib.sha256()
     for weight in weights:

@@ -11,6 +11,7 @@ import torch
 import tq_kernels
 from tq_cache.codecs import LayerCodecs
 from tq_cache.presets import Preset
+from tq_core.precision import without_autocast
 from tq_kernels import PAGE_TOKENS, Batch, LayerCache, Scoring
 
 ROLLBACK_TOKENS = 8
@@ -105,6 +106,7 @@ class Store:
             self._exact_starts.append(max(start - self._preset.window + 1, self._ring_starts[s]))
             self._ring_starts[s] = max(self._ring_starts[s], min(start, end - self._ring_tokens))
 
+    @without_autocast()
     def attend(
         self,
         layer: int,

@@ -20,8 +20,9 @@ from tq_cache.hf.layers import (
     wrong_model,
 )
 from tq_cache.hf.padding import Padding
-from tq_cache.hf.routing import Attend, RoutedCache, wrap_forward
+from tq_cache.hf.routing import Attend, Inputs, RoutedCache
 from tq_cache.hf.step import Step
+from tq_cache.hf.survey import Attention, find_decoder
 from tq_cache.presets import get_preset
 from tq_cache.store import Store
 from tq_core.storage import StrPath
@@ -46,19 +47,30 @@ class TurboQuantCache(Cache, RoutedCache):
         **options: Any,
     ) -> None:
         self.preset = get_preset(preset, **options)
-        self._attention, self.profile, self._codecs = prepare(
-            model, self.preset, profile, tokenizer
+        decoder = find_decoder(model)
+        self._tokenizer = model.name_or_path if tokenizer is None else tokenizer
+        attention, self.profile, self._codecs = prepare(
+            decoder, self.preset, profile, self._tokenizer
         )
-        decoder = model.get_decoder()
-        self._decoder = weakref.ref(decoder)
+        # MLA layers hold views of the weights, which must not outlive the model.
+        self._binding = weakref.WeakKeyDictionary({decoder: attention})
+        self._windows = {layer.source: layer.sliding_window for layer in attention}
         self._usual_layers = DynamicCache(config=decoder.config).layers
         self._step: Step | None = None
         super().__init__(layers=[])
         self.reset()
-        wrap_forward(model, decoder)
+
+    @property
+    def _attention(self) -> list[Attention]:
+        return next(self._binding.values(), [])
+
+    def decoder_for(self, model: PreTrainedModel) -> PreTrainedModel:
+        if not self._binding:
+            raise wrong_model()
+        return next(self._binding.keys())
 
     def reset(self) -> None:
-        windows = {layer.source: layer.sliding_window for layer in self._attention}
+        windows = self._windows
         self._padding, self._is_spoiled = Padding(), False
         self._exact = {n: exact_layer(w) for n, w in windows.items() if n not in self._codecs}
         self._stores = {
@@ -98,15 +110,11 @@ class TurboQuantCache(Cache, RoutedCache):
         return self._padding.length
 
     @contextlib.contextmanager
-    def step(
-        self, decoder: torch.nn.Module, batch: int, tokens: int, attention_mask: Any
-    ) -> Iterator[Attend]:
-        if decoder is not self._decoder():
-            raise wrong_model()
+    def step(self, inputs: Inputs) -> Iterator[Attend]:
         if self._is_spoiled:
             raise ValueError("an interrupted step changed a recurrent state; reset the cache")
         step = Step(self._attention, self._stores, self._exact, self._padding)
-        step.begin(batch, tokens, attention_mask, self._keeps_past())
+        step.begin(inputs.batch, inputs.tokens, inputs.attention_mask, self._keeps_past())
         # Exact layers replace their tensors rather than change them, so shallow copies undo a step.
         before = {number: copy.copy(layer) for number, layer in self._exact.items()}
         try:
@@ -121,11 +129,12 @@ class TurboQuantCache(Cache, RoutedCache):
 
     def _keeps_past(self) -> bool:
         """transformers turns recording on and off in `layers`, which the exact ones follow."""
-        keeps_past = self.layers[self._attention[0].source].record_past
+        keeps_past = self.layers[min(self._windows)].record_past
         for layer in self._exact.values():
             layer.record_past = keeps_past
         return keeps_past
 
+    @torch.compiler.disable
     def update(
         self,
         key_states: torch.Tensor,
@@ -189,7 +198,8 @@ class TurboQuantCache(Cache, RoutedCache):
     def __deepcopy__(self, memo: dict[int, Any]) -> "TurboQuantCache":
         """For reusing a prompt. Copies share the profile and the codecs."""
         codecs = itertools.chain(*self._codecs.values())
-        memo.update({id(x): x for x in (self._attention, self.profile, self._codecs, *codecs)})
+        shared = self._binding, self._tokenizer, self.profile, self._codecs, *codecs
+        memo.update({id(x): x for x in shared})
         clone = copy.copy(self)
         clone.__dict__ = copy.deepcopy(self.__dict__, memo)
         return clone

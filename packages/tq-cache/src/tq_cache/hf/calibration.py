@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,16 @@ from transformers import AutoTokenizer, PreTrainedModel
 from tq_cache.calibration import cached_profile
 from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.codecs import LayerCodecs, fit_codecs
+from tq_cache.hf.replica import replicate
 from tq_cache.hf.routing import Call, UnsupportedError
-from tq_cache.hf.survey import Attention, Offers, survey, watch
-from tq_cache.identity import Identity, relevant_settings
+from tq_cache.hf.survey import Attention, Offers, input_device, survey, watch
+from tq_cache.hf.weights import decoder_identity, weight_addresses
+from tq_cache.identity import Identity
 from tq_cache.presets import Preset
-from tq_cache.profile import Profile, ProfileError
+from tq_cache.profile import Profile
 from tq_cache.sample import PASSAGE_TOKENS, Encoder, calibration_sample
 from tq_cache.store import saves_memory
+from tq_core.precision import without_autocast
 from tq_core.storage import StrPath
 from tq_kernels import Scoring, check_device
 
@@ -28,40 +31,67 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class _Known:
-    """What is remembered of a decoder for as long as its `state` stays the same."""
+class ModelRecord:
+    """What is remembered of a decoder until its weights, adapters or settings change or move."""
 
-    state: object
-    layers: list[Attention]
     identity: Identity
+    addresses: list[int]
+    layers: list[Attention]
     profiles: dict[object, Profile] = field(default_factory=dict)
     codecs: dict[tuple[Profile, Preset], dict[int, LayerCodecs]] = field(default_factory=dict)
 
 
-_known: weakref.WeakKeyDictionary[torch.nn.Module, _Known] = weakref.WeakKeyDictionary()
+_records: weakref.WeakKeyDictionary[torch.nn.Module, ModelRecord] = weakref.WeakKeyDictionary()
 
 
+@contextlib.contextmanager
+def _default_torch_settings() -> Iterator[None]:
+    """All caches of a model share what is made here, so one caller's settings must not shape it."""
+    with without_autocast(), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        yield
+
+
+@_default_torch_settings()
+def model_record(decoder: PreTrainedModel) -> ModelRecord:
+    """Raises `UnsupportedError`."""
+    record = _records.get(decoder)
+    identity, addresses = decoder_identity(decoder), weight_addresses(decoder)
+    if (
+        record is None
+        or (record.identity, record.addresses) != (identity, addresses)
+        or not all(x.expansion.is_current(decoder) for x in record.layers if x.expansion)
+    ):
+        record = _records[decoder] = ModelRecord(identity, addresses, survey(decoder))
+    return record
+
+
+@_default_torch_settings()
 def prepare(
-    model: PreTrainedModel, preset: Preset, path: StrPath | None, tokenizer: Any
+    decoder: PreTrainedModel, preset: Preset, path: StrPath | None, tokenizer: Any
 ) -> tuple[list[Attention], Profile, dict[int, LayerCodecs]]:
-    """The attention layers, the profile, and the compressed layers' codecs on their devices."""
-    known = _recall(model)
-    preset = _skip_short_windows(preset, known.layers)
-    source = (str(path), _modified(path)) if path is not None else tokenizer is None
-    if source not in known.profiles:
-        known.profiles[source] = (
-            _calibrate(model, known, tokenizer) if path is None else _load(path, model, known)
+    """The attention layers, the profile, and the compressed layers' codecs on their devices.
+
+    `tokenizer` is a tokenizer, or the name or path of a model that may have one.
+    """
+    record = model_record(decoder)
+    preset = _skip_short_windows(preset, record.layers)
+    source = (str(path), _modified(path)) if path is not None else isinstance(tokenizer, str)
+    if source not in record.profiles:
+        record.profiles[source] = (
+            _calibrate(decoder, record, tokenizer)
+            if path is None
+            else Profile.load(path, record.identity)
         )
-    profile = known.profiles[source]
-    if (profile, preset) not in known.codecs:
-        devices = {layer.source: layer.device for layer in known.layers}
+    profile = record.profiles[source]
+    if (profile, preset) not in record.codecs:
+        devices = {layer.source: layer.device for layer in record.layers}
         for device in set(devices.values()):
             check_device(device)
-        sliding = {layer.source for layer in known.layers if layer.sliding_window}
-        latent = known.layers[0].expansion is not None
+        sliding = {layer.source for layer in record.layers if layer.sliding_window}
+        latent = record.layers[0].expansion is not None
         fitted = fit_codecs(profile, preset, latent, sliding=sliding)
-        known.codecs[profile, preset] = {n: codecs.to(devices[n]) for n, codecs in fitted.items()}
-    return known.layers, profile, known.codecs[profile, preset]
+        record.codecs[profile, preset] = {n: codecs.to(devices[n]) for n, codecs in fitted.items()}
+    return record.layers, profile, record.codecs[profile, preset]
 
 
 def _skip_short_windows(preset: Preset, layers: list[Attention]) -> Preset:
@@ -78,15 +108,6 @@ def _skip_short_windows(preset: Preset, layers: list[Attention]) -> Preset:
     return replace(preset, skip_layers=(*preset.skip_layers, *short))
 
 
-def _load(path: StrPath, model: PreTrainedModel, known: _Known) -> Profile:
-    try:
-        return Profile.load(path, known.identity)
-    except ProfileError:
-        # A profile may be keyed to the parameters alone, without the packed weights.
-        parameters = _plain(model.get_decoder().parameters())
-        return Profile.load(path, Identity.of(parameters, known.identity.config))
-
-
 def _modified(path: StrPath) -> tuple[int, int] | None:
     try:
         status = Path(path).stat()
@@ -95,44 +116,12 @@ def _modified(path: StrPath) -> tuple[int, int] | None:
     return status.st_mtime_ns, status.st_size
 
 
-def _recall(model: PreTrainedModel) -> _Known:
-    decoder = model.get_decoder()
-    if not isinstance(decoder, PreTrainedModel):
-        raise UnsupportedError(f"{type(model).__name__}, whose attention cannot be replaced")
-    settings = relevant_settings(decoder.config.to_dict())
-    weights = list(_plain([*decoder.parameters(), *_packed_weights(decoder)]))
-    state = settings, [(w.data_ptr(), w.dtype, w.is_inference() or w._version) for w in weights]
-    known = _known.get(decoder)
-    if (
-        known is None
-        or known.state != state
-        or not all(layer.expansion.is_current() for layer in known.layers if layer.expansion)
-    ):
-        known = _known[decoder] = _Known(state, survey(model), Identity.of(weights, settings))
-    return known
-
-
-def _packed_weights(decoder: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """AWQ and GPTQ layers keep their codes and scales in buffers, and have no `weight`."""
-    for module in decoder.modules():
-        if hasattr(module, "in_features"):
-            yield from module.buffers(recurse=False)
-
-
-def _plain(weights: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """Some quantized weights are tensor subclasses that wrap their codes and scales."""
-    for weight in weights:
-        if hasattr(weight, "__tensor_flatten__"):
-            parts = (getattr(weight, name) for name in weight.__tensor_flatten__()[0])
-            yield from _plain(part for part in parts if isinstance(part, torch.Tensor))
-        else:
-            yield weight
-
-
-def _encoder(model: PreTrainedModel, tokenizer: Any) -> Encoder | None:
-    if tokenizer is None and model.name_or_path:
-        with contextlib.suppress(OSError, ValueError):
-            tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
+def _encoder(tokenizer: Any) -> Encoder | None:
+    if isinstance(tokenizer, str):
+        name, tokenizer = tokenizer, None
+        if name:
+            with contextlib.suppress(OSError, ValueError):
+                tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if tokenizer is None or not tokenizer.encode("text", add_special_tokens=False):
         logger.warning(
             "The model has no tokenizer beside it, so TurboQuant calibrates on random tokens, "
@@ -142,12 +131,11 @@ def _encoder(model: PreTrainedModel, tokenizer: Any) -> Encoder | None:
     return lambda text: tokenizer.encode(text, verbose=False)
 
 
-def _calibrate(model: PreTrainedModel, known: _Known, tokenizer: Any) -> Profile:
-    decoder = model.get_decoder()
-    config = decoder.config
+def _calibrate(decoder: PreTrainedModel, record: ModelRecord, tokenizer: Any) -> Profile:
+    replica, config = replicate(decoder), decoder.config
 
     def run(ids: torch.Tensor, positions: torch.Tensor, recorder: Recorder) -> None:
-        pending = iter(known.layers)
+        pending = iter(record.layers)
 
         def attend(call: Call, offers: Offers) -> torch.Tensor:
             layer = next(pending)
@@ -162,15 +150,15 @@ def _calibrate(model: PreTrainedModel, known: _Known, tokenizer: Any) -> Profile
             operands = layer.operands(call.query, *(x.to(call.query.device) for x in offer))
             return layer.result(recorder.attend(site, *operands).transpose(1, 2).contiguous())
 
-        watch(decoder, ids, positions, attend)
+        watch(replica, ids, positions, attend)
 
     # Gemma 3n's last tokens have no per-layer embedding.
     per_layer = getattr(config, "vocab_size_per_layer_input", None) or config.vocab_size
     max_positions = getattr(config, "max_position_embeddings", None) or PASSAGE_TOKENS
-    encode = _encoder(model, tokenizer)
+    encode = _encoder(tokenizer)
     sample = calibration_sample(
         encode, config.vocab_size if encode else min(config.vocab_size, per_layer), max_positions
     )
-    profile, origin = cached_profile(known.identity, sample, run, model.device)
+    profile, origin = cached_profile(record.identity, sample, run, input_device(decoder))
     logger.info("TurboQuant profile: %s", origin)
     return profile

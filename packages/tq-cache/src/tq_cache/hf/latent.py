@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tq_cache.hf.replica import replicate
 from tq_cache.hf.routing import Call, UnsupportedError
 
 _TOLERANCE = 0.1
@@ -22,12 +23,15 @@ class Expansion:
     values: torch.Tensor
     nbytes: int
     """Zero where both are views of the model's own weight."""
-    projection: torch.nn.Module
+    projection_name: str
+    """Within the decoder. Holding the module itself would keep a replica of it alive."""
     response: torch.Tensor
 
     @classmethod
-    def of(cls, call: Call, latent: torch.Tensor, rope: torch.Tensor) -> "Expansion":
-        """From a layer that cached `latent` and `rope`, and then made `call`."""
+    def of(
+        cls, decoder: torch.nn.Module, call: Call, latent: torch.Tensor, rope: torch.Tensor
+    ) -> "Expansion":
+        """From a layer of `decoder` that cached `latent` and `rope`, and then made `call`."""
         projection, size = call.module.kv_b_proj, latent.shape[-1]
         # Probed, because the weight may be quantized or have an adapter.
         matrix = projection(torch.eye(size, dtype=latent.dtype, device=latent.device))
@@ -43,11 +47,13 @@ class Expansion:
             difference = (ours.float() - theirs.float()).norm()
             if not difference <= _TOLERANCE * theirs.float().norm():
                 raise UnsupportedError("MLA whose keys and values are not linear in the latent")
-        return cls(keys, values, nbytes, projection, _response(projection, keys))
+        name = next(name for name, module in decoder.named_modules() if module is projection)
+        return cls(keys, values, nbytes, name, _response(projection, keys))
 
-    def is_current(self) -> bool:
+    def is_current(self, decoder: torch.nn.Module) -> bool:
         """Switching an adapter on or off changes the maps, though it changes no weight."""
-        return torch.equal(_response(self.projection, self.keys), self.response)
+        projection = replicate(decoder.get_submodule(self.projection_name))
+        return torch.equal(_response(projection, self.keys), self.response)
 
     def absorb(self, query: torch.Tensor) -> torch.Tensor:
         """`[batch, heads, tokens, dim]` queries for keys made of the latent and RoPE key."""

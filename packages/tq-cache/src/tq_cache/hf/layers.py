@@ -14,9 +14,7 @@ from tq_cache.hf.padding import Padding
 
 
 def wrong_model() -> ValueError:
-    return ValueError(
-        "a TurboQuantCache works only in an uncompiled forward pass of the model it was made for"
-    )
+    return ValueError("a TurboQuantCache works only in a call of the model it was made for")
 
 
 class AttentionLayer(CacheLayerMixin):

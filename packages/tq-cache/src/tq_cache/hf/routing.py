@@ -1,21 +1,29 @@
-"""Send a model's attention to us for one forward pass, and leave it as it was afterwards.
+"""Send a model's attention to us for one call, on one thread, without changing the model.
 
-transformers chooses attention by a name in the model's config, never by the cache. So the decoder's
-`forward` is wrapped: when its cache is ours, the name is switched until the call returns.
+Our attention and mask functions are registered with transformers' public interfaces. But
+transformers chooses among those by a name in the model's config, which all threads share, and has
+no extension point that lets a cache choose. So `install` wraps two attributes of its base classes:
+
+- `PreTrainedModel.__call__` looks for our cache among the arguments, and starts a step if so.
+- `PreTrainedConfig._attn_implementation` gives our name to the thread that is in such a step.
+
+Every other call passes through both unchanged, and can still be compiled as one graph.
 """
 
-import abc
 import contextlib
 import functools
 import inspect
 import threading
-import weakref
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from tq_cache.hf.masks import make_mask
 
@@ -44,20 +52,40 @@ class Call(NamedTuple):
 Attend = Callable[[Call], torch.Tensor]
 """Returns `[batch, tokens, heads, dim]`."""
 
-# The config is shared state, so threads take turns at a decoder that has been wrapped.
-_turns: weakref.WeakKeyDictionary[torch.nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
-# Not every model hands its keyword arguments down to attention, so these go around them.
-_attend: ContextVar[Attend] = ContextVar("attend")
-_outer_mask: ContextVar[Any] = ContextVar("outer_mask")
+class Inputs(NamedTuple):
+    """The arguments of one forward pass of the decoder."""
+
+    batch: int
+    tokens: int
+    attention_mask: Any
 
 
-class RoutedCache(abc.ABC):
-    @abc.abstractmethod
-    def step(
-        self, decoder: torch.nn.Module, batch: int, tokens: int, attention_mask: Any
-    ) -> contextlib.AbstractContextManager[Attend]:
+class RoutedCache:
+    """What routing needs of a cache."""
+
+    def decoder_for(self, model: PreTrainedModel) -> PreTrainedModel:
+        """The decoder that this cache serves. `model` is being called with the cache."""
+        raise NotImplementedError
+
+    def step(self, inputs: Inputs) -> contextlib.AbstractContextManager[Attend]:
         """Spans one forward pass, and gives the attention function for it."""
+        raise NotImplementedError
+
+
+class _Route(threading.local):
+    """The current thread's step. Not every model passes keyword arguments down to attention.
+
+    Unlike a `ContextVar`, a `threading.local` can be read without a graph break.
+    """
+
+    def __init__(self) -> None:
+        self.config: Any = None
+        self.attend: Any = None
+        self.outer_mask: Any = None
+
+
+_route = _Route()
 
 
 class UnsupportedError(ValueError):
@@ -68,6 +96,7 @@ class UnsupportedError(ValueError):
         return "TurboQuantCache does not support {}; {}".format(*self.args)
 
 
+@torch.compiler.disable
 def _attention(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -85,65 +114,79 @@ def _attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     sinks = None if s_aux is None else s_aux.detach().float()
     call = Call(module, query, key, value, attention_mask, scale, softcap or None, sinks, others)
-    return _attend.get()(call), None
+    return _route.attend(call), None
 
 
 @contextlib.contextmanager
-def _switched(decoder: torch.nn.Module, variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    AttentionInterface.register(_NAME, _attention)
-    AttentionMaskInterface.register(_NAME, make_mask)
-    config: Any = decoder.config
-    with _turns.setdefault(decoder, threading.RLock()):
-        usual, token = config._attn_implementation, variable.set(value)
-        try:
-            config._attn_implementation = {"": _NAME}
-            yield
-        finally:
-            config._attn_implementation = {"": usual}
-            variable.reset(token)
+def _routing(config: PreTrainedConfig, attend: Attend | None, outer_mask: Any) -> Iterator[None]:
+    before = _route.config, _route.attend, _route.outer_mask
+    try:
+        _route.config, _route.attend, _route.outer_mask = config, attend, outer_mask
+        yield
+    finally:
+        _route.config, _route.attend, _route.outer_mask = before
 
 
-def routed(decoder: torch.nn.Module, attend: Attend) -> contextlib.AbstractContextManager[None]:
-    """Inside, the decoder calls `attend` in every attention layer."""
-    return _switched(decoder, _attend, attend)
+def routed(decoder: PreTrainedModel, attend: Attend) -> contextlib.AbstractContextManager[None]:
+    """Inside, and on this thread only, the decoder calls `attend` in every attention layer."""
+    install()
+    return _routing(decoder.config, attend, None)
 
 
-def _forward(
-    decoder: torch.nn.Module, is_outer: bool, original: Any, /, *args: Any, **kwargs: Any
+def cache_keyword(model: torch.nn.Module) -> str:
+    """The name of the model's cache argument. transformers is renaming it, model by model."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def _call(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+    for argument in *args, *kwargs.values():
+        if isinstance(argument, RoutedCache):
+            return _call_with_cache(model, argument, args, kwargs)
+    return super(PreTrainedModel, model).__call__(*args, **kwargs)
+
+
+@torch.compiler.disable
+def _call_with_cache(
+    model: PreTrainedModel, cache: RoutedCache, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    if torch.compiler.is_compiling():
-        return original(*args, **kwargs)
-    cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, RoutedCache)), None)
-    if cache is None or _attend.get(None) is not None:
-        with _turns.setdefault(decoder, threading.RLock()):
-            return original(*args, **kwargs)
-    given = kwargs | inspect.signature(original).bind_partial(*args).arguments if args else kwargs
+    """Runs eagerly, because the cache's bookkeeping is in Python and changes in every step."""
+    run = functools.partial(super(PreTrainedModel, model).__call__, *args, **kwargs)
+    decoder = cache.decoder_for(model)
+    # The parent of a multimodal model's decoder may make the decoder's masks.
+    makes_masks = model.config is not decoder.config and decoder in model.children()
+    if model is not decoder and not makes_masks:
+        return run()
+    given = kwargs
+    if args:
+        given = kwargs | inspect.signature(model.forward).bind_partial(*args).arguments
+    if makes_masks:
+        with _routing(decoder.config, None, given.get("attention_mask")):
+            return run()
+    with cache.step(_inputs(decoder, given)) as attend, routed(decoder, attend):
+        return run()
+
+
+def _inputs(decoder: PreTrainedModel, given: dict[str, Any]) -> Inputs:
     mask = given.get("attention_mask")
-    if is_outer:
-        with _switched(decoder, _outer_mask, mask):
-            return original(*args, **kwargs)
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
-        mask = _outer_mask.get(mask)
-    inputs = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
-    if inputs is None or inputs.ndim < 2:
+    is_padding_mask = isinstance(mask, torch.Tensor) and mask.ndim == 2
+    if not is_padding_mask and _route.config is decoder.config:
+        mask = _route.outer_mask
+    tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+    if tokens is None or tokens.ndim < 2:
         raise ValueError("pass input_ids or inputs_embeds, with a batch axis")
-    batch, tokens = inputs.shape[:2]
-    with cache.step(decoder, batch, tokens, mask) as attend, routed(decoder, attend):
-        return original(*args, **kwargs)
+    return Inputs(tokens.shape[0], tokens.shape[1], mask)
 
 
-def wrap_forward(model: torch.nn.Module, decoder: torch.nn.Module) -> None:
-    """Idempotent. A partial, unlike a closure, follows its module through `copy.deepcopy`.
+@functools.cache
+def install() -> None:
+    """Runs when a process makes or loads its first cache, so that importing changes nothing."""
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, torch.compiler.disable(make_mask))
+    usual = PreTrainedConfig._attn_implementation
+    usual_name = usual.fget
 
-    A multimodal model may make its decoder's masks, so the decoder's parent is wrapped too.
-    """
-    outer = [
-        module
-        for module in model.modules()
-        if decoder in module.children()
-        and getattr(module, "config", decoder.config) is not decoder.config
-    ]
-    for module in decoder, *outer:
-        if getattr(module.forward, "func", None) is not _forward:
-            wrapper = functools.partial(_forward, decoder, module is not decoder, module.forward)
-            module.forward = functools.update_wrapper(wrapper, module.forward)
+    def attention_name(config: PreTrainedConfig) -> str | None:
+        return _NAME if config is _route.config else usual_name(config)
+
+    PreTrainedConfig._attn_implementation = usual.getter(attention_name)
+    PreTrainedModel.__call__ = _call

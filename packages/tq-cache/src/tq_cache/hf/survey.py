@@ -3,19 +3,19 @@
 Whatever is unsupported shows here, and so is refused when the cache is made.
 """
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin
 
 from tq_cache.hf.latent import Expansion
 from tq_cache.hf.layers import held_tensors
 from tq_cache.hf.masks import is_spelled_out, sliding_window
-from tq_cache.hf.routing import Call, UnsupportedError, routed
+from tq_cache.hf.replica import replicate
+from tq_cache.hf.routing import Call, UnsupportedError, cache_keyword, routed
 
 _RECURRENT_TYPES = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _LAYER_TYPES = {"full_attention", "sliding_attention", "moe", "mlp", *_RECURRENT_TYPES}
@@ -70,43 +70,48 @@ class Tap(DynamicCache):
         return key, value
 
 
+def input_device(decoder: Any) -> torch.device:
+    """An offloaded model reports the meta device, and its hooks move the inputs themselves."""
+    return torch.device("cpu") if decoder.device.type == "meta" else decoder.device
+
+
 def watch(
     decoder: Any,
     ids: torch.Tensor,
     positions: torch.Tensor,
     attend: Callable[[Call, Offers], torch.Tensor],
 ) -> Tap:
-    """Run the decoder in evaluation mode, with `attend` as its attention."""
-    tap, device = Tap(decoder.config), decoder.device
-    parameters = inspect.signature(decoder.forward).parameters
-    training = [module for module in decoder.modules() if module.training]
-    try:
-        decoder.eval()
-        with torch.no_grad(), routed(decoder, lambda call: attend(call, tap.offers)):
-            decoder(
-                input_ids=ids.to(device),
-                attention_mask=torch.ones_like(ids, device=device),
-                position_ids=positions.to(device),
-                use_cache=True,
-                **{"cache" if "cache" in parameters else "past_key_values": tap},
-            )
-    finally:
-        for module in training:
-            module.training = True
+    """Run `decoder`, which should be a replica, with `attend` as its attention."""
+    tap, device = Tap(decoder.config), input_device(decoder)
+    with torch.no_grad(), routed(decoder, lambda call: attend(call, tap.offers)):
+        decoder(
+            input_ids=ids.to(device),
+            attention_mask=torch.ones_like(ids, device=device),
+            position_ids=positions.to(device),
+            use_cache=True,
+            **{cache_keyword(decoder): tap},
+        )
     return tap
 
 
-def survey(model: Any) -> list[Attention]:
-    """The attention layers in the order that they run. Raises `UnsupportedError`."""
-    decoder, name = model.get_decoder(), type(model).__name__
+def find_decoder(model: Any) -> Any:
+    """Raises `UnsupportedError`."""
     if model.config.is_encoder_decoder:
         raise UnsupportedError("encoder-decoder models")
+    if not isinstance(decoder := model.get_decoder(), PreTrainedModel):
+        raise UnsupportedError(f"{type(model).__name__}, whose attention cannot be replaced")
+    return decoder
+
+
+def survey(decoder: Any) -> list[Attention]:
+    """The attention layers in the order that they run. Raises `UnsupportedError`."""
+    decoder, name = replicate(decoder), type(decoder).__name__
     if others := set(getattr(decoder.config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise UnsupportedError(f"layers of type {', '.join(sorted(others))}")
     found: list[Attention] = []
 
     def attend(call: Call, offers: Offers) -> torch.Tensor:
-        found.append(_describe(call, offers, found))
+        found.append(_describe(decoder, call, offers, found))
         group = call.query.shape[1] // call.value.shape[1]
         return call.value.repeat_interleave(group, 1).transpose(1, 2).contiguous()
 
@@ -148,7 +153,7 @@ def _check_usual_cache(config: Any, usual: list[Any], found: list[Attention]) ->
             )
 
 
-def _describe(call: Call, offers: Offers, earlier: list[Attention]) -> Attention:
+def _describe(decoder: Any, call: Call, offers: Offers, earlier: list[Attention]) -> Attention:
     is_causal = call.others.get("is_causal")
     if is_causal is None:
         is_causal = getattr(call.module, "is_causal", True)
@@ -165,7 +170,7 @@ def _describe(call: Call, offers: Offers, earlier: list[Attention]) -> Attention
     if key is not call.key or value is not call.value:
         if not hasattr(call.module, "kv_b_proj") or key.shape[1] != 1:
             raise UnsupportedError("models that transform their cached keys or values")
-        expansion = Expansion.of(call, key, value)
+        expansion = Expansion.of(decoder, call, key, value)
     if earlier and (expansion is None) != (earlier[0].expansion is None):
         raise UnsupportedError("MLA beside other attention in one model")
     token_dim = key.shape[-1] + value.shape[-1]
