@@ -167,7 +167,7 @@ def test_an_interrupted_step_that_cannot_be_undone_is_reported(make_family, ids,
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    model = make_family(kind)
+    model = make_family(kind, max_position_embeddings=1024)
     cache = TurboQuantCache(model)
     first = feed(model, cache, ids[:1])
     with (
@@ -186,6 +186,43 @@ def test_phi_3_keeps_the_cache_for_a_prompt_beyond_its_original_length(make_mode
     cache = TurboQuantCache(model)
     model.generate(ids[:1], **using(model, cache), max_new_tokens=3)
     assert cache.get_seq_length() == 402
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_phi_3_fills_the_same_cache_again_when_its_rope_switches(make_model, ids, options):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    limits = {"max_position_embeddings": 512, "original_max_position_embeddings": 128}
+    model = make_model("phi3", hidden_size=128, rope_parameters=rope, **limits)
+    options = options | {
+        "max_new_tokens": 8,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    for window, low, high in (EVERYTHING, 0, 1e-4), (32, 0.002, 0.2):
+        cache = TurboQuantCache(model, window=window)
+        result = model.generate(ids[:1, :125], **using(model, cache), **options)
+        assert cache.get_seq_length() == 132
+        expected = model(result.sequences[:, :-1]).logits[0, -1]
+        assert low <= min(error(beam, expected) for beam in result.logits[-1]) < high
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss", "gemma4_text"])
+@pytest.mark.usefixtures("compress_every_window")
+def test_padding_inside_a_row_takes_up_part_of_a_sliding_window(
+    make_family, ids, kind, monkeypatch
+):
+    """Later turns of a batched chat. The steps carry each window's far edge across the padding."""
+    monkeypatch.setattr("tq_cache.hf.sliding._QUERY_BLOCK", 64)
+    model, mask = make_family(kind), torch.ones_like(ids)
+    mask[0, :20], mask[0, 100:130], mask[1, 150:153], mask[1, 296:299] = 0, 0, 0, 0
+    chunks = ids.split([100, 190, *[1] * 16, 40, 4, *[1] * 6, 44], 1)
+
+    def run(cache):
+        return torch.cat([feed(model, cache, x, mask=mask) for x in chunks], 1)[mask.bool()]
+
+    expected = run(usual(model))
+    assert error(run(TurboQuantCache(model, window=EVERYTHING)), expected) < 1e-4
+    assert error(run(TurboQuantCache(model)), expected) < 0.15
 
 
 @pytest.mark.parametrize(

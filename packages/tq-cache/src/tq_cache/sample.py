@@ -28,14 +28,20 @@ class Sample(NamedTuple):
 
 
 def calibration_sample(
-    encode: Encoder | None, vocab_size: int, max_positions: int, max_step_tokens: int | None = None
+    encode: Encoder | None,
+    vocab_size: int,
+    max_positions: int,
+    max_step_tokens: int | None = None,
+    unscaled_positions: int | None = None,
 ) -> Sample:
     """The bundled text through `encode`; without an encoder, seeded random tokens.
 
-    A pass takes a passage's two copies, and so no more than `max_step_tokens`.
+    A pass takes a passage's two copies, and so no more than `max_step_tokens`. Some RoPE scaling
+    applies only to sequences longer than `unscaled_positions`; half of the passages stay below.
     """
     random = np.random.RandomState(0)
-    length = min(PASSAGE_TOKENS, max_positions, (max_step_tokens or 2 * PASSAGE_TOKENS) // 2)
+    shorter_range = min(max_positions, unscaled_positions or max_positions)
+    length = min(PASSAGE_TOKENS, shorter_range, (max_step_tokens or 2 * PASSAGE_TOKENS) // 2)
     length = max(_QUOTE_TOKENS, length)
     shape = TOKENS // length, length * 3 // 4
     if encode:
@@ -52,5 +58,9 @@ def calibration_sample(
     quoted = (starts + np.arange(_QUOTE_TOKENS)).reshape(len(ids), -1)[:, : length - shape[1]]
     ids = np.concatenate([ids, np.take_along_axis(ids, quoted % shape[1], 1)], 1)
     true = np.broadcast_to(np.arange(length) % max_positions, ids.shape)
-    positions = np.stack([true, random.randint(max_positions, size=ids.shape)], 1)
+    spread = random.randint(max_positions, size=ids.shape)
+    if shorter_range < max_positions:
+        # Dynamic scaling goes back to its first frequencies only for a sequence short of the limit.
+        spread[::2] %= shorter_range - 1
+    positions = np.stack([true, spread], 1)
     return Sample(torch.from_numpy(np.stack([ids, ids], 1)), torch.from_numpy(positions))

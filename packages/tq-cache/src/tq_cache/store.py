@@ -1,22 +1,25 @@
 """Pages, sinks and recent tokens for a batch of sequences, where no engine manages memory."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch
 
 import tq_kernels
 from tq_cache.codecs import LayerCodecs
 from tq_cache.presets import Preset
+from tq_cache.store_pools import make_batch, new_layer, pages_for, pools_of, resized, selected
 from tq_core.precision import without_autocast
 from tq_kernels import PAGE_TOKENS, Batch, LayerCache, Scoring
 
 ROLLBACK_TOKENS = 8
 """The ring buffer exceeds the window by this many tokens. After a longer crop, part of the window
 is read from the pages until new tokens have filled it again."""
+
+_RECODED_TOKENS = 4096
+"""`recode` decodes this many tokens at a time."""
 
 _SPARE_SHARE = 32
 """Pages grow by at least one part in this many, so copying them takes linear time overall."""
@@ -25,13 +28,9 @@ _MOST_SCALE_BYTES = 16
 """Of one token in one KV head, in any preset."""
 
 
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
 def _window_pages(sliding_window: int) -> int:
     """One more than the tokens fill, since a window seldom starts where a page does."""
-    return _pages_for(sliding_window + ROLLBACK_TOKENS) + 1
+    return pages_for(sliding_window + ROLLBACK_TOKENS) + 1
 
 
 def saves_memory(sliding_window: int, token_dim: int, preset: Preset) -> bool:
@@ -44,9 +43,8 @@ def saves_memory(sliding_window: int, token_dim: int, preset: Preset) -> bool:
 class Store:
     """A step is `begin`, then `attend` for each layer, then `commit`.
 
-    An abandoned step leaves every sequence as long as it was. Page `p` of sequence `s` is block
-    `p * sequences + s`, so that growing appends. With a `sliding_window` the pages stop growing
-    once they cover it, and wrap around.
+    An abandoned step leaves every sequence as long as it was. With a `sliding_window` the pages
+    stop growing once they cover it, and wrap around.
     """
 
     def __init__(
@@ -55,7 +53,7 @@ class Store:
         self._codecs, self._preset, self._sliding_window = codecs, preset, sliding_window
         self._most_pages = _window_pages(sliding_window) if sliding_window else sys.maxsize
         self._layers: dict[int, LayerCache] = {}
-        self._batches: dict[tuple[torch.device, bool], Batch] = {}
+        self._batches: dict[tuple[torch.device, tuple[int, ...]], Batch] = {}
         self._pages = 0
         self._counts: list[int] = []
         self._ends: list[int] = []
@@ -70,7 +68,7 @@ class Store:
     def nbytes(self) -> int:
         """Pages with their spare room, and exact tokens. The codecs are shared and not counted."""
         return sum(
-            pool.nbytes for layer in self._layers.values() for pool in _pools(layer).values()
+            pool.nbytes for layer in self._layers.values() for pool in pools_of(layer).values()
         )
 
     @property
@@ -97,7 +95,7 @@ class Store:
         self._counts, self._batches, self._exact_starts = list(counts), {}, []
         self._ends = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         longest = max(end - first for end, first in zip(self._ends, self._page_starts, strict=True))
-        if (needed := max(1, _pages_for(longest))) > self._pages:
+        if (needed := max(1, pages_for(longest))) > self._pages:
             self._pages = max(needed, self._pages + self._pages // _SPARE_SHARE)
         if not keep_past:
             self._shrink()
@@ -133,6 +131,29 @@ class Store:
             self.write(layer, key, value)
         return output
 
+    @without_autocast()
+    def attend_sequence(
+        self,
+        layer: int,
+        sequence: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scoring: Scoring,
+    ) -> torch.Tensor:
+        """Attention of one sequence's new tokens, with a `scoring` of its own. Writes nothing."""
+        counts = [count if s == sequence else 0 for s, count in enumerate(self._counts)]
+        cache, batch = self._with_room(layer, key), self._batch(key.device, counts)
+        return tq_kernels.attend(query, key, value, cache, batch, scoring)
+
+    def read(
+        self, layer: int, sequence: int, low: int, high: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Cached keys and values as this step's `attend` sees them. Call it before `write`."""
+        cache = self._layers[layer]
+        batch = self._batch(cache.pages.device, self._counts)
+        return tq_kernels.read(cache, batch, sequence, low, high)
+
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         """Store the step's tokens. Of a chunk that would wrap around the pages, only its end."""
         cache = self._with_room(layer, key)
@@ -165,22 +186,37 @@ class Store:
 
     def select(self, sequences: Sequence[int]) -> None:
         """Keep the given sequences, in that order; one may be named more than once."""
-        size = len(self.lengths)
         for number, layer in self._layers.items():
-            index = torch.tensor(sequences, dtype=torch.long, device=layer.pages.device)
-            pools: dict[str, Any] = {
-                name: pool.unflatten(0, (-1, size)).index_select(1, index).flatten(0, 1)
-                for name, pool in _pools(layer).items()
-            }
-            self._layers[number] = replace(layer, **pools)
+            self._layers[number] = selected(layer, sequences)
         self.lengths, self._ring_starts, self._page_starts = (
             [each[s] for s in sequences]
             for each in (self.lengths, self._ring_starts, self._page_starts)
         )
 
+    def recode(self, codecs: Mapping[int, LayerCodecs]) -> None:
+        """Change to other codecs, between steps. Tokens in pages are decoded and encoded again."""
+        self._layers = {n: self._recoded(layer, codecs[n]) for n, layer in self._layers.items()}
+        self._codecs = codecs
+
+    def _recoded(self, old: LayerCache, codecs: LayerCodecs) -> LayerCache:
+        new, size = self._new_layer(codecs, old.recent), len(self.lengths)
+        batch_of = functools.partial(
+            make_batch, exact_starts=self._ring_starts, pages=self._pages, device=old.pages.device
+        )
+        old = resized(old, self.lengths, self._pages, self._ring_tokens)
+        whole = batch_of([0] * size, self.lengths)
+        for s, length in enumerate(self.lengths):
+            for low in range(self._page_starts[s], length, _RECODED_TOKENS):
+                counts, ends = [0] * size, self.lengths.copy()
+                ends[s] = min(low + _RECODED_TOKENS, length)
+                counts[s] = ends[s] - low
+                slab = tq_kernels.read(old, whole, s, low, ends[s])
+                tq_kernels.store(*slab, new, batch_of(counts, ends))
+        return new
+
     def _page_starts_at(self, lengths: list[int]) -> list[int]:
         return [
-            max(first, (_pages_for(length) - self._pages) * PAGE_TOKENS)
+            max(first, (pages_for(length) - self._pages) * PAGE_TOKENS)
             for first, length in zip(self._page_starts, lengths, strict=True)
         ]
 
@@ -192,53 +228,20 @@ class Store:
                 self._with_room(number, layer.recent)
 
     def _with_room(self, number: int, like: torch.Tensor) -> LayerCache:
-        size, layer = len(self.lengths), self._layers.get(number)
-        if layer and len(layer.pages) == self._pages * size:
-            return layer
-        codecs = self._codecs[number]
-        heads, dim = like.shape[1], codecs.token_dim
-        pages = like.new_empty(
-            self._pages * size, heads, codecs.layout.page_bytes, dtype=torch.uint8
-        )
-        recent = like.new_empty(size, heads, self._ring_tokens, dim)
-        if layer:
-            self._move_pages(*(pool.unflatten(0, (-1, size)) for pool in (layer.pages, pages)))
-            # A ring grows only while it is as long as the pages, so it has not wrapped around yet.
-            recent[:, :, : layer.recent.shape[2]] = layer.recent
-            layer = replace(layer, pages=pages, recent=recent)
+        if layer := self._layers.get(number):
+            layer = resized(layer, self.lengths, self._pages, self._ring_tokens)
         else:
-            sinks = like.new_empty(size, heads, max(1, self._preset.sinks), dim)
-            layer = codecs.to(like.device).over(pages, recent, sinks, self._preset.sinks)
+            layer = self._new_layer(self._codecs[number], like)
         self._layers[number] = layer
         return layer
 
-    def _move_pages(self, old: torch.Tensor, new: torch.Tensor) -> None:
-        """Each sequence's newest pages, between pools of `[pages, sequences, ...]`."""
-        count = min(len(old), len(new))
-        if not any(self._page_starts):
-            new[:count] = old[:count]
-            return
-        for s, length in enumerate(self.lengths):
-            columns = torch.arange(-count, 0, device=old.device) + _pages_for(length)
-            new[columns % len(new), s] = old[columns % len(old), s]
+    def _new_layer(self, codecs: LayerCodecs, like: torch.Tensor) -> LayerCache:
+        sizes = len(self.lengths), self._pages, self._ring_tokens, self._preset.sinks
+        return new_layer(codecs, like, *sizes)
 
     def _batch(self, device: torch.device, counts: list[int]) -> Batch:
         """The step, as if only each sequence's last `counts[s]` tokens were new."""
-        name = device, counts == self._counts
-        if name not in self._batches:
-            size, columns = len(self.lengths), max(1, _pages_for(max(self._ends)))
-            lists = [0, *itertools.accumulate(counts)], self._ends, self._exact_starts
-            starts, lengths, exact = (
-                torch.tensor(x, dtype=torch.int32, device=device) for x in lists
-            )
-            blocks = torch.arange(columns * size, dtype=torch.int32, device=device)
-            if columns > self._pages:
-                blocks %= self._pages * size
-            own = blocks[:size, None]
-            page_table = blocks.view(-1, size).T.contiguous()
-            self._batches[name] = Batch(starts, lengths, exact, page_table, own, own, max(counts))
+        if (name := (device, tuple(counts))) not in self._batches:
+            lengths = counts, self._ends, self._exact_starts
+            self._batches[name] = make_batch(*lengths, self._pages, device)
         return self._batches[name]
-
-
-def _pools(layer: LayerCache) -> dict[str, torch.Tensor]:
-    return {"pages": layer.pages, "recent": layer.recent, "sinks": layer.sinks}

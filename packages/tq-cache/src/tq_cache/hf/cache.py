@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 
-from tq_cache.hf.calibration import prepare
+from tq_cache.hf.calibration import calibrated_positions, prepare
+from tq_cache.hf.generation import keep_cache_when_rope_switches
 from tq_cache.hf.layers import (
     attention_layer,
     can_crop,
@@ -20,6 +21,7 @@ from tq_cache.hf.layers import (
     wrong_model,
 )
 from tq_cache.hf.padding import Padding
+from tq_cache.hf.rope import rope_parameters
 from tq_cache.hf.routing import Attend, Inputs, RoutedCache
 from tq_cache.hf.step import Step
 from tq_cache.hf.survey import Attention, find_decoder
@@ -59,6 +61,7 @@ class TurboQuantCache(Cache, RoutedCache):
         self._step: Step | None = None
         super().__init__(layers=[])
         self.reset()
+        keep_cache_when_rope_switches(model, decoder)
 
     @property
     def _attention(self) -> list[Attention]:
@@ -110,9 +113,10 @@ class TurboQuantCache(Cache, RoutedCache):
         return self._padding.length
 
     @contextlib.contextmanager
-    def step(self, inputs: Inputs) -> Iterator[Attend]:
+    def step(self, decoder: PreTrainedModel, inputs: Inputs) -> Iterator[Attend]:
         if self._is_spoiled:
-            raise ValueError("an interrupted step changed a recurrent state; reset the cache")
+            raise ValueError("an interrupted step left the cache half changed; reset the cache")
+        self._cover_positions(decoder, inputs)
         step = Step(self._attention, self._stores, self._exact, self._padding)
         step.begin(inputs.batch, inputs.tokens, inputs.attention_mask, self._keeps_past())
         # Exact layers replace their tensors rather than change them, so shallow copies undo a step.
@@ -126,6 +130,19 @@ class TurboQuantCache(Cache, RoutedCache):
             raise
         finally:
             self._step = None
+
+    def _cover_positions(self, decoder: PreTrainedModel, inputs: Inputs) -> None:
+        """Keys that RoPE has turned further than in calibration need a wider profile."""
+        if not rope_parameters(decoder.config):
+            return
+        given = inputs.position_ids
+        positions = self._padding.length + inputs.tokens if given is None else int(given.max()) + 1
+        if positions > calibrated_positions(self.profile):
+            _, profile, codecs = prepare(decoder, self.preset, None, self._tokenizer, positions)
+            self._is_spoiled = True
+            for store in self._stores.values():
+                store.recode(codecs)
+            self.profile, self._codecs, self._is_spoiled = profile, codecs, False
 
     def _keeps_past(self) -> bool:
         """transformers turns recording on and off in `layers`, which the exact ones follow."""

@@ -15,6 +15,7 @@ from tq_cache.calibration import cached_profile
 from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.codecs import LayerCodecs, fit_codecs
 from tq_cache.hf.replica import replicate
+from tq_cache.hf.rope import max_positions, unscaled_positions
 from tq_cache.hf.routing import Call, UnsupportedError
 from tq_cache.hf.survey import Attention, Offers, input_device, survey, watch
 from tq_cache.hf.weights import decoder_identity, weight_addresses
@@ -28,6 +29,9 @@ from tq_core.storage import StrPath
 from tq_kernels import Scoring, check_device
 
 logger = logging.getLogger(__name__)
+
+_POSITIONS = "calibrated_positions"
+"""The setting under which a profile records how many positions it covers."""
 
 
 @dataclass
@@ -67,18 +71,26 @@ def model_record(decoder: PreTrainedModel) -> ModelRecord:
 
 @_default_torch_settings()
 def prepare(
-    decoder: PreTrainedModel, preset: Preset, path: StrPath | None, tokenizer: Any
+    decoder: PreTrainedModel,
+    preset: Preset,
+    path: StrPath | None,
+    tokenizer: Any,
+    positions: int = 0,
 ) -> tuple[list[Attention], Profile, dict[int, LayerCodecs]]:
     """The attention layers, the profile, and the compressed layers' codecs on their devices.
 
-    `tokenizer` is a tokenizer, or the name or path of a model that may have one.
+    `tokenizer` is a tokenizer, or the name or path of a model that may have one. Calibration
+    covers the positions that the model is configured for, doubled until they reach `positions`.
     """
     record = model_record(decoder)
     preset = _skip_short_windows(preset, record.layers)
-    source = (str(path), _modified(path)) if path is not None else isinstance(tokenizer, str)
+    covered = max_positions(decoder.config) or PASSAGE_TOKENS
+    while covered < positions:
+        covered *= 2
+    source = (covered, isinstance(tokenizer, str)) if path is None else (str(path), _modified(path))
     if source not in record.profiles:
         record.profiles[source] = (
-            _calibrate(decoder, record, tokenizer)
+            _calibrate(decoder, record, tokenizer, covered)
             if path is None
             else Profile.load(path, record.identity)
         )
@@ -92,6 +104,12 @@ def prepare(
         fitted = fit_codecs(profile, preset, latent, sliding=sliding)
         record.codecs[profile, preset] = {n: codecs.to(devices[n]) for n, codecs in fitted.items()}
     return record.layers, profile, record.codecs[profile, preset]
+
+
+def calibrated_positions(profile: Profile) -> int:
+    """A profile that does not record them covers the limit in its config, without scaling."""
+    config = profile.identity.config
+    return config.get(_POSITIONS) or config.get("max_position_embeddings") or PASSAGE_TOKENS
 
 
 def _skip_short_windows(preset: Preset, layers: list[Attention]) -> Preset:
@@ -131,7 +149,9 @@ def _encoder(tokenizer: Any) -> Encoder | None:
     return lambda text: tokenizer.encode(text, verbose=False)
 
 
-def _calibrate(decoder: PreTrainedModel, record: ModelRecord, tokenizer: Any) -> Profile:
+def _calibrate(
+    decoder: PreTrainedModel, record: ModelRecord, tokenizer: Any, positions: int
+) -> Profile:
     replica, config = replicate(decoder), decoder.config
 
     def run(ids: torch.Tensor, positions: torch.Tensor, recorder: Recorder) -> None:
@@ -154,11 +174,10 @@ def _calibrate(decoder: PreTrainedModel, record: ModelRecord, tokenizer: Any) ->
 
     # Gemma 3n's last tokens have no per-layer embedding.
     per_layer = getattr(config, "vocab_size_per_layer_input", None) or config.vocab_size
-    max_positions = getattr(config, "max_position_embeddings", None) or PASSAGE_TOKENS
     encode = _encoder(tokenizer)
-    sample = calibration_sample(
-        encode, config.vocab_size if encode else min(config.vocab_size, per_layer), max_positions
-    )
-    profile, origin = cached_profile(record.identity, sample, run, input_device(decoder))
+    vocab_size = config.vocab_size if encode else min(config.vocab_size, per_layer)
+    sample = calibration_sample(encode, vocab_size, positions, None, unscaled_positions(config))
+    identity = replace(record.identity, config=record.identity.config | {_POSITIONS: positions})
+    profile, origin = cached_profile(identity, sample, run, input_device(decoder))
     logger.info("TurboQuant profile: %s", origin)
     return profile

@@ -59,6 +59,7 @@ class Inputs(NamedTuple):
     batch: int
     tokens: int
     attention_mask: Any
+    position_ids: torch.Tensor | None
 
 
 class RoutedCache:
@@ -68,7 +69,9 @@ class RoutedCache:
         """The decoder that this cache serves. `model` is being called with the cache."""
         raise NotImplementedError
 
-    def step(self, inputs: Inputs) -> contextlib.AbstractContextManager[Attend]:
+    def step(
+        self, decoder: PreTrainedModel, inputs: Inputs
+    ) -> contextlib.AbstractContextManager[Attend]:
         """Spans one forward pass, and gives the attention function for it."""
         raise NotImplementedError
 
@@ -138,10 +141,17 @@ def cache_keyword(model: torch.nn.Module) -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def _call(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+def find_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Our cache, if it is among the arguments under any name."""
     for argument in *args, *kwargs.values():
         if isinstance(argument, RoutedCache):
-            return _call_with_cache(model, argument, args, kwargs)
+            return argument
+    return None
+
+
+def _call(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+    if (cache := find_cache(args, kwargs)) is not None:
+        return _call_with_cache(model, cache, args, kwargs)
     return super(PreTrainedModel, model).__call__(*args, **kwargs)
 
 
@@ -162,7 +172,7 @@ def _call_with_cache(
     if makes_masks:
         with _routing(decoder.config, None, given.get("attention_mask")):
             return run()
-    with cache.step(_inputs(decoder, given)) as attend, routed(decoder, attend):
+    with cache.step(decoder, _inputs(decoder, given)) as attend, routed(decoder, attend):
         return run()
 
 
@@ -174,7 +184,7 @@ def _inputs(decoder: PreTrainedModel, given: dict[str, Any]) -> Inputs:
     tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
     if tokens is None or tokens.ndim < 2:
         raise ValueError("pass input_ids or inputs_embeds, with a batch axis")
-    return Inputs(tokens.shape[0], tokens.shape[1], mask)
+    return Inputs(tokens.shape[0], tokens.shape[1], mask, given.get("position_ids"))
 
 
 @functools.cache

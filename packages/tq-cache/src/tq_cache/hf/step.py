@@ -4,13 +4,16 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
+from tq_cache.hf.exact import attend_exactly
 from tq_cache.hf.masks import causal_band, is_spelled_out
 from tq_cache.hf.padding import Padding
 from tq_cache.hf.routing import Call, UnsupportedError
+from tq_cache.hf.sliding import ShortenedRow, attend_shortened, shortened_rows
 from tq_cache.hf.survey import Attention, Offers
 from tq_cache.store import Store
+from tq_kernels import Scoring
 
 
 class _NoGradient(torch.autograd.Function):
@@ -39,6 +42,7 @@ class Step:
         self._padding = padding
         self._real: torch.Tensor | None = None
         self._kept: torch.Tensor | None = None
+        self._shortened: dict[int | None, list[ShortenedRow]] = {}
         self._batch = self._tokens = 0
         self.offers: Offers = {}
 
@@ -47,8 +51,10 @@ class Step:
         self._real = self._padding.extended(attention_mask, batch, tokens)
         if self._real is not None and not (new := self._real[:, -tokens:]).all():
             self._kept, counts = new.flatten().nonzero()[:, 0], new.sum(1).tolist()
-        for store in self._stores.values():
+        for window, store in self._stores.items():
             store.begin(counts, keep_past)
+            if window and self._real is not None:
+                self._shortened[window] = shortened_rows(self._real, tokens, window)
 
     def attend(self, call: Call) -> torch.Tensor:
         layer = next(self._pending, None)
@@ -59,7 +65,7 @@ class Step:
             )
         offer = layer.take(self.offers)
         if layer.source in self._exact:
-            return _attend_exactly(call, self._visible(call, layer.sliding_window))
+            return self._attend_exactly(call, layer)
         if offer[0].shape[0] != self._batch or offer[0].shape[2] != self._tokens:
             raise UnsupportedError("models that cache other tokens than they are given")
         query = call.query
@@ -80,11 +86,8 @@ class Step:
                 )
             if layer.is_last_reader:
                 store.write(layer.source, k, v)
-            return _attend_exactly(call, self._visible(call, layer.sliding_window))
-        sinks = None if call.sink_logits is None else call.sink_logits.to(device)
-        output = store.attend(
-            layer.source, q, k, v, call.scale, call.soft_cap, sinks, layer.is_last_reader
-        )
+            return self._attend_exactly(call, layer)
+        output = self._attend_stored(call, layer, q, k, v)
         output = layer.result(self._padded(output).to(query.device))
         if query.requires_grad or call.key.requires_grad or call.value.requires_grad:
             output = _NoGradient.apply(output, query, call.key, call.value)
@@ -97,6 +100,29 @@ class Step:
             store.commit()
         self._padding.length += self._tokens
         self._padding.real = self._real
+
+    def _attend_stored(
+        self, call: Call, layer: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    ) -> torch.Tensor:
+        store, number = self._stores[layer.sliding_window], layer.source
+        sinks = None if call.sink_logits is None else call.sink_logits.to(layer.device)
+        if not (rows := self._shortened.get(layer.sliding_window)):
+            return store.attend(
+                number, q, k, v, call.scale, call.soft_cap, sinks, layer.is_last_reader
+            )
+        output = store.attend(number, q, k, v, call.scale, call.soft_cap, sinks, write=False)
+        scoring = Scoring(call.scale, None, call.soft_cap, sinks)
+        for row in rows:
+            own = q[row.tokens], k[row.tokens], v[row.tokens]
+            output[row.tokens] = attend_shortened(store, number, row, *own, scoring)
+        if layer.is_last_reader:
+            store.write(number, k, v)
+        return output
+
+    def _attend_exactly(self, call: Call, layer: Attention) -> torch.Tensor:
+        visible = self._visible(call, layer.sliding_window)
+        scoring = Scoring(call.scale, None, call.soft_cap, call.sink_logits)
+        return attend_exactly(call.query, call.key, call.value, visible, scoring)
 
     def _visible(self, call: Call, sliding_window: int | None) -> torch.Tensor:
         """Which of the call's keys each query sees. Padding sees itself, lest it see nothing."""
@@ -129,22 +155,3 @@ class Step:
             padded = rows.new_zeros(self._batch * self._tokens, *rows.shape[1:])
             rows = padded.index_copy_(0, self._kept.to(rows.device), rows)
         return rows.view(self._batch, self._tokens, *rows.shape[1:])
-
-
-def _attend_exactly(call: Call, visible: torch.Tensor) -> torch.Tensor:
-    query, key, value = call.query, call.key, call.value
-    if call.soft_cap is None and call.sink_logits is None:
-        output = scaled_dot_product_attention(
-            query, key, value, visible, scale=call.scale, enable_gqa=True
-        )
-        return output.transpose(1, 2).contiguous()
-    groups = query.unflatten(1, (key.shape[1], -1))
-    scores = torch.einsum("bhgqd,bhtd->bhgqt", groups, key).flatten(1, 2).float() * call.scale
-    if call.soft_cap:
-        scores = call.soft_cap * (scores / call.soft_cap).tanh()
-    scores = scores.masked_fill(~visible, -torch.inf)
-    log_total = scores.logsumexp(-1, keepdim=True)
-    if call.sink_logits is not None:
-        log_total = torch.logaddexp(log_total, call.sink_logits[:, None, None])
-    weights = (scores - log_total).exp().to(value.dtype).unflatten(1, groups.shape[1:3])
-    return torch.einsum("bhgqt,bhtd->bqhgd", weights, value).flatten(2, 3).contiguous()

@@ -1,0 +1,100 @@
+"""Where a `Store` puts each sequence in its pools, and how the pools change size.
+
+Page `p` of sequence `s` is block `p * sequences + s`, so that growing appends. Once a sequence has
+more pages than the pool has room for, `p` wraps around. Each sequence has one block of `sinks`, and
+one of `recent`, which is a ring buffer.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tq_cache.codecs import LayerCodecs
+from tq_kernels import PAGE_TOKENS, Batch, LayerCache
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+def pools_of(layer: LayerCache) -> dict[str, torch.Tensor]:
+    return {"pages": layer.pages, "recent": layer.recent, "sinks": layer.sinks}
+
+
+def new_layer(
+    codecs: LayerCodecs, like: torch.Tensor, sequences: int, pages: int, ring: int, sinks: int
+) -> LayerCache:
+    """Empty pools with the dtype and device of `like`. The last three sizes are per sequence."""
+    heads, dim = len(codecs.keys.mean), codecs.token_dim
+    return codecs.to(like.device).over(
+        _unused(like, pages * sequences, heads, codecs.layout.page_bytes, dtype=torch.uint8),
+        _unused(like, sequences, heads, ring, dim),
+        _unused(like, sequences, heads, max(1, sinks), dim),
+        sinks,
+    )
+
+
+def resized(layer: LayerCache, lengths: Sequence[int], pages: int, ring: int) -> LayerCache:
+    """The layer with pools of other sizes. Each sequence keeps its newest tokens."""
+    changed: dict[str, Any] = {}
+    if len(layer.pages) != pages * len(lengths):
+        changed["pages"] = _unused(layer.pages, pages * len(lengths), *layer.pages.shape[1:])
+        old, new = (x.unflatten(0, (-1, len(lengths))) for x in (layer.pages, changed["pages"]))
+        _copy_newest(old, new, [pages_for(length) for length in lengths])
+    sequences, heads, old_ring, dim = layer.recent.shape
+    if old_ring != ring:
+        changed["recent"] = _unused(layer.recent, sequences, heads, ring, dim)
+        _copy_newest(layer.recent.movedim(2, 0), changed["recent"].movedim(2, 0), lengths)
+    return replace(layer, **changed) if changed else layer
+
+
+def selected(layer: LayerCache, sequences: Sequence[int]) -> LayerCache:
+    """A copy of the given sequences, in that order."""
+    index = torch.tensor(sequences, dtype=torch.long, device=layer.pages.device)
+    pools: dict[str, Any] = {
+        name: pool.unflatten(0, (-1, len(layer.recent))).index_select(1, index).flatten(0, 1)
+        for name, pool in pools_of(layer).items()
+    }
+    return replace(layer, **pools)
+
+
+def make_batch(
+    counts: Sequence[int],
+    ends: Sequence[int],
+    exact_starts: Sequence[int],
+    pages: int,
+    device: torch.device,
+) -> Batch:
+    """Sequence `s` has `ends[s]` tokens, the last `counts[s]` of them new, in `pages` pages."""
+    size, columns = len(ends), max(1, pages_for(max(ends)))
+    lists = [0, *itertools.accumulate(counts)], ends, exact_starts
+    starts, lengths, exact = (torch.tensor(x, dtype=torch.int32, device=device) for x in lists)
+    blocks = torch.arange(columns * size, dtype=torch.int32, device=device)
+    if columns > pages:
+        blocks %= pages * size
+    own = blocks[:size, None]
+    page_table = blocks.view(-1, size).T.contiguous()
+    return Batch(starts, lengths, exact, page_table, own, own, max(counts))
+
+
+def _unused(like: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Filled with NaN, so that a saved cache holds none of the process's earlier memory."""
+    pool = like.new_empty(shape, dtype=dtype)
+    pool.view(torch.uint8).fill_(255)
+    return pool
+
+
+def _copy_newest(old: torch.Tensor, new: torch.Tensor, ends: Sequence[int]) -> None:
+    """Between ring buffers, `[slots, sequences, ...]`, into which `ends[s]` items have gone."""
+    count = min(len(old), len(new))
+    if max(ends) <= count:
+        new[:count] = old[:count]
+        return
+    items = torch.arange(-count, 0, device=old.device)[:, None] + old.new_tensor(
+        ends, dtype=torch.long
+    )
+    sequences = torch.arange(len(ends), device=old.device)
+    new[items % len(new), sequences] = old[items % len(old), sequences]
