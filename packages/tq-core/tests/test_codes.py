@@ -2,9 +2,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from tq_core import Codes, Quantizer, TurboQuantMSE
+from tq_core.storage import FileFormat
 
 STORED = Path(__file__).with_name("codes-v1")
 NAMES = ["mse-qr", "unbiased-fast", "mse-8-bit", "prod", "split", "groups"]
@@ -50,3 +52,34 @@ def test_damaged_files_are_refused(codes, tmp_path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=message):
         Codes.load(path)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("scales", lambda x: x.index_fill(0, torch.tensor(1), torch.inf), "NaN or infinity"),
+        ("scales", lambda x: x.index_fill(0, torch.tensor(1), torch.nan), "NaN or infinity"),
+        ("scales", lambda x: x[:1], "do not fit packed codes"),
+        ("scales", lambda x: torch.cat([x, x], -1), "scales a vector, not"),
+        ("packed", lambda x: x[..., 1:], "packed bytes"),
+        ("packed", lambda x: x.int(), "must be uint8"),
+    ],
+)
+def test_invalid_codes_are_neither_loaded_nor_decoded(tmp_path, name, part, change, message):
+    good = Codes.load(STORED / f"{name}.safetensors")
+    tensors = {"packed": good.packed, "scales": good.scales}
+    tensors[part] = change(tensors[part])
+    FileFormat("codes", 1).write(tmp_path / "bad", good.settings, tensors)
+    with pytest.raises(ValueError, match=f"bad does not hold valid codes.*{message}"):
+        Codes.load(tmp_path / "bad")
+    with pytest.raises(ValueError, match=message):
+        Quantizer.of(good).dequantize(Codes(**tensors, settings=good.settings))
+
+
+def test_saving_never_replaces_a_models_weights(codes, tmp_path):
+    path = tmp_path / "model.safetensors"
+    safetensors.torch.save_file({"weight": torch.ones(2)}, path)
+    with pytest.raises(ValueError, match="would be overwritten"):
+        codes.save(path)
+    assert safetensors.torch.load_file(path).keys() == {"weight"}

@@ -22,6 +22,18 @@ class Codes:
     scales: torch.Tensor
     settings: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        if self.packed.dtype != torch.uint8 or not self.scales.is_floating_point():
+            raise ValueError(
+                f"packed must be uint8 and scales floating, not {self.packed.dtype} and "
+                f"{self.scales.dtype}"
+            )
+        if not self.packed.ndim or not self.scales.ndim or self.scales.shape[:-1] != self.shape:
+            raise ValueError(
+                f"scales of shape {list(self.scales.shape)} do not fit packed codes of shape "
+                f"{list(self.packed.shape)}"
+            )
+
     @property
     def shape(self) -> torch.Size:
         return self.packed.shape[:-1]
@@ -54,6 +66,14 @@ class Codes:
 
     @classmethod
     def load(cls, path: StrPath) -> "Codes":
-        """On the CPU. Raises `ValueError` if the file is missing, damaged or of a later version."""
+        """On the CPU. Raises `ValueError` if the file is missing, invalid or of a later version."""
+        from tq_core.quantizer import Quantizer  # That module imports this one.
+
         settings, tensors = _FORMAT.read(path)
-        return cls(tensors["packed"], tensors["scales"], settings)
+        try:
+            codes = cls(tensors["packed"], tensors["scales"], settings)
+            Quantizer.check(codes)
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} does not hold valid codes: {cause}") from error
+        return codes

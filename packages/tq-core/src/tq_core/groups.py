@@ -1,8 +1,10 @@
 """Min/max group quantization: the usual baseline, with no rotation."""
 
+from typing import Any
+
 import torch
 
-from tq_core.packing import pack, unpack
+from tq_core.packing import pack, packed_bytes, unpack
 from tq_core.quantizer import Quantizer, check_integer
 from tq_core.turboquant import MAX_DIM, scale_dtype
 
@@ -17,6 +19,14 @@ class GroupQuantizer(Quantizer):
         dim, self.bits = check_integer("dim", dim, 2, MAX_DIM), check_integer("bits", bits, 1, 8)
         self.group_size = min(dim, check_integer("group_size", group_size, 1, MAX_DIM))
         super().__init__(dim, bits=self.bits, group_size=self.group_size)
+
+    @staticmethod
+    def code_sizes(settings: dict[str, Any]) -> tuple[int, int]:
+        dim, group_size = (
+            settings["dim"],
+            check_integer("group_size", settings["group_size"], 1, MAX_DIM),
+        )
+        return packed_bytes(dim, settings["bits"]), 2 * -(-dim // group_size)
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         codes, scales = self.round(x)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -69,6 +70,14 @@ class OutlierSplit(Quantizer):
             raise ValueError("the sample is empty, or holds NaN or infinity")
         outliers = energy.topk(_outlier_count(len(energy), bits)).indices.tolist()
         return cls(len(energy), bits, seed, outliers=outliers, variant=variant)
+
+    @staticmethod
+    def code_sizes(settings: dict[str, Any]) -> tuple[int, int]:
+        part = TurboQuantProd if settings["variant"] == "prod" else TurboQuantMSE
+        count, bits = len(settings["outliers"]), math.ceil(settings["bits"])
+        high = part.code_sizes({"dim": count, "bits": bits})
+        low = part.code_sizes({"dim": settings["dim"] - count, "bits": bits - 1})
+        return high[0] + low[0], high[1] + low[1]
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         high, low = self._split(x)

@@ -59,6 +59,24 @@ class Quantizer(abc.ABC):
             raise ValueError(f"these codes need the unknown method {method}; upgrade tq-core")
         return Quantizer._methods[method](**arguments)
 
+    @staticmethod
+    def check(codes: Codes) -> None:
+        """Raises `ValueError` if a scale is not finite, or the tensors do not fit the settings."""
+        method = Quantizer._methods.get(codes.settings["method"])
+        found = codes.packed.shape[-1], codes.scales.shape[-1]
+        if method and (sizes := method.code_sizes(codes.settings)) and sizes != found:
+            raise ValueError(
+                f"{_describe(codes.settings)} takes {sizes[0]} packed bytes and {sizes[1]} scales "
+                f"a vector, not {found[0]} and {found[1]}"
+            )
+        if codes.scales.numel() and not all(x.isfinite() for x in codes.scales.aminmax()):
+            raise ValueError("the scales hold NaN or infinity")
+
+    @staticmethod
+    def code_sizes(settings: dict[str, Any]) -> tuple[int, int] | None:
+        """For methods to define, so that codes are checked: a vector's packed bytes and scales."""
+        return None
+
     @without_autocast()
     def quantize(self, x: Vectors) -> Codes:
         """Raises `ValueError` for a wrong dimension, NaN, infinity or entries beyond 1e30."""
@@ -135,6 +153,7 @@ class Quantizer(abc.ABC):
     def _expanded(self, codes: Codes, size: int) -> Iterator[tuple[slice, torch.Tensor]]:
         if codes.settings != self.settings:
             raise ValueError(f"these codes were made by {_describe(codes.settings)}, not by {self}")
+        self.check(codes)
         packed, scales = (x.reshape(-1, x.shape[-1]) for x in (codes.packed, codes.scales))
         for first in range(0, len(packed), size):
             rows = slice(first, first + size)

@@ -3,15 +3,15 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
+
+from tq_core.atomic import write_file
 
 StrPath = str | os.PathLike[str]
 
@@ -25,8 +25,15 @@ class FileFormat:
     error: type[ValueError] = ValueError
 
     def write(self, path: StrPath, header: Any, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Readers see the old file or the new one, never a part. `header` must suit JSON."""
-        path, text = Path(path), json.dumps(header)
+        """Readers see the old file or the new one, never a part. `header` must suit JSON.
+
+        Refuses to replace a safetensors file of another kind, such as a model's weights.
+        """
+        if _declared_format(path) is not None and not self.is_format_of(path):
+            raise self.error(
+                f"{path} is not a TurboQuant {self.kind} file, and would be overwritten"
+            )
+        text = json.dumps(header)
         dense = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         metadata = {
             "format": f"turboquant-{self.kind}",
@@ -34,13 +41,11 @@ class FileFormat:
             "header": text,
             "sha256": _checksum(text, dense),
         }
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            with draft.open("wb") as file:
-                file.write(safetensors.torch.save(dense, metadata))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+        write_file(path, safetensors.torch.save(dense, metadata))
+
+    def is_format_of(self, path: StrPath) -> bool:
+        """Whether the file says that it is of this kind, in any version."""
+        return _declared_format(path) == f"turboquant-{self.kind}"
 
     def read(self, path: StrPath) -> tuple[Any, dict[str, torch.Tensor]]:
         try:
@@ -62,6 +67,17 @@ class FileFormat:
         if metadata.get("sha256") != _checksum(metadata.get("header", ""), tensors):
             raise self.error(f"{path} is damaged: its checksum does not match")
         return json.loads(metadata["header"]), tensors
+
+
+def _declared_format(path: StrPath) -> str | None:
+    """None if there is no safetensors file at `path`."""
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises in an unreadable folder)
+        return None
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return (file.metadata() or {}).get("format", "")
+    except (OSError, safetensors.SafetensorError):
+        return None
 
 
 def _checksum(header: str, tensors: Mapping[str, torch.Tensor]) -> str:

@@ -1,6 +1,7 @@
 """The paper's two algorithms. Neither needs data to set up."""
 
 import math
+from typing import Any
 
 import torch
 from torch.nn.functional import embedding
@@ -69,6 +70,10 @@ class TurboQuantMSE(Quantizer):
         self._levels = _Levels(lloyd_max(self.bits, dim) / math.sqrt(dim), self.bits, dim)
         self._rotation = ROTATIONS[rotation](dim, seed)
 
+    @staticmethod
+    def code_sizes(settings: dict[str, Any]) -> tuple[int, int]:
+        return packed_bytes(settings["dim"], settings["bits"]), 1
+
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scales = norms(x)
         unit = self.map(x / torch.where(scales > 0, scales, 1))
@@ -106,6 +111,11 @@ class TurboQuantProd(Quantizer):
         self._sketch = Constant(random_sketch(dim, seed))
         signs = torch.tensor([-1, 1], dtype=torch.float32, device="cpu")
         self._signs = _Levels(signs * qjl_gain(dim), 1, dim)
+
+    @staticmethod
+    def code_sizes(settings: dict[str, Any]) -> tuple[int, int]:
+        dim, bits = settings["dim"], settings["bits"]
+        return packed_bytes(dim, bits - 1) + packed_bytes(dim, 1), 2 if bits > 1 else 1
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         packed, scales = [], []
