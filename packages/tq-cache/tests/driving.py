@@ -37,6 +37,6 @@ def decoded(model, cache, ids):
 
 def ruin(cache):
     """Zero the pages, and leave the exact tokens."""
-    for store in cache._stores.values():
-        for layer in store._layers.values():
+    for store in cache._contents.stores.values():
+        for layer in store.layers.values():
             layer.pages.zero_()

@@ -2,6 +2,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from filelock import FileLock
 
 from tq_cache.calibration import cached_profile
 from tq_cache.capture import Site
@@ -33,3 +34,21 @@ def test_a_smaller_step_means_more_and_shorter_passages():
         2,
         128,
     )
+
+
+def test_the_wait_for_another_process_is_announced_and_ends(profiles, monkeypatch, caplog):
+    def start():
+        return cached_profile(Identity("weights", {}), sample, run, torch.device("cpu"))[1]
+
+    def run(ids, positions, recorder):
+        recorder.attend(Site(0, Scoring(1.0), None), *torch.randn(3, 2, 1, 64, 16))
+
+    sample = calibration_sample(None, 10, 1024)
+    start()
+    next(profiles.glob("*.safetensors")).unlink()
+    (lock,) = profiles.glob(".*.lock")
+    monkeypatch.setattr("tq_cache.calibration._SILENT_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr("tq_cache.calibration._MAX_WAIT_SECONDS", 0.1)
+    with FileLock(lock):
+        assert start().startswith("calibrated, and saved")
+    assert f"another process, which holds {lock}" in caplog.text

@@ -108,7 +108,7 @@ def test_calibration_covers_the_first_and_last_positions_of_a_scaled_model(
 ):
     never_widen(monkeypatch)
     scaled = make_biased(8192, rope_type=kind, **SCALINGS[kind])
-    assert calibrated_positions(TurboQuantCache(scaled).profile) == 131_072
+    assert calibrated_positions(TurboQuantCache(scaled).profile.identity) == 131_072
     usual = late_error(make_biased(131_072), ids)
     for first_position in 0, 8192 - 500, 131_072 - 400:
         assert late_error(scaled, ids, first_position) < 1.5 * usual
@@ -155,12 +155,12 @@ def test_a_filled_cache_moves_to_a_wider_profile_when_it_passes_the_limit(make_f
     cache, reference = TurboQuantCache(model), DynamicCache(config=model.config)
     errors = []
     for part in ids[:, :340], ids[:, 340:350], ids[:, 350:360]:
-        assert calibrated_positions(cache.profile) == 350
+        assert calibrated_positions(cache.profile.identity) == 350
         errors.append(
             error(
                 feed(model, cache, part, 5 if errors else 340, mask),
                 feed(model, reference, part, mask=mask),
             )
         )
-    assert calibrated_positions(cache.profile) == 700
+    assert calibrated_positions(cache.profile.identity) == 700
     assert errors[2] < 1.7 * errors[1], "the history is quantized twice, which doubles its variance"

@@ -40,7 +40,8 @@ def test_a_skipped_layer_is_exact_and_its_bytes_count(model, ids):
     )
     compressed, skipping = (error(decoded(model, cache, ids), exact) for cache in caches)
     assert skipping < 0.8 * compressed
-    assert caches[1].nbytes == caches[0].nbytes / 2 + ids.numel() * 2 * 2 * 32 * 4
+    both, one = (cache.nbytes - 4 * ids.numel() for cache in caches)  # Less the token ids
+    assert one == both / 2 + ids.numel() * 2 * 2 * 32 * 4
 
 
 @pytest.mark.parametrize(

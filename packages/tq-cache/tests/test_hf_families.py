@@ -138,7 +138,7 @@ def test_recurrent_state_is_untouched_copied_counted_and_reset(make_family, ids)
         [c.layers[0].conv_states[0], c.layers[0].recurrent_states[0]] for c in (cache, reference)
     ]
     assert all(map(torch.equal, *states))
-    assert cache.nbytes == cache._stores[None].nbytes + sum(x.nbytes for x in states[0])
+    assert cache.nbytes == cache._contents.stores[None].nbytes + sum(x.nbytes for x in states[0])
     with pytest.raises(ValueError, match="recurrent layer"):
         cache.crop(-1)
     doubled = copy.deepcopy(cache)

@@ -117,7 +117,7 @@ def test_the_kernels_follow_tensors_that_move_to_shared_memory(model, ids):
     caches = TurboQuantCache(model), TurboQuantCache(model)
     for cache in caches:
         feed(model, cache, ids[:, :100])
-    for layer in caches[0]._stores[None]._layers.values():
+    for layer in caches[0]._contents.stores[None].layers.values():
         for tensor in layer.pages, layer.recent, layer.sinks, layer.keys.synthesis:
             tensor.share_memory_()
     assert torch.equal(*(decoded(model, cache, ids[:, 100:200]) for cache in caches))

@@ -9,6 +9,7 @@ import torch
 from tq_cache import Profile, ProfileError, capture
 from tq_cache.hf import TurboQuantCache
 from tq_cache.identity import Identity
+from tq_core.storage import FileFormat
 
 
 @pytest.fixture
@@ -126,6 +127,18 @@ def test_an_unwritable_folder_only_warns(model, profiles, caplog):
 def test_settings_that_a_library_adds_later_do_not_make_a_profile_stale():
     weights = [torch.ones(3)]
     assert Identity.of(weights, {"a": 1}).difference(Identity.of(weights, {"a": 1, "b": 2})) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(lambda x: x * torch.inf, "NaN or infinity"), (lambda x: x[:, :8], "expected .heads, dim.")],
+)
+def test_invalid_statistics_are_refused_by_the_files_name(tmp_path, change, cause):
+    files = FileFormat("profile", 1)
+    header, tensors = files.read(Path(__file__).with_name("profile-v1.safetensors"))
+    files.write(tmp_path / "bad", header, tensors | {"3.keys.mean": change(tensors["3.keys.mean"])})
+    with pytest.raises(ProfileError, match=f"bad does not hold valid statistics.*{cause}"):
+        Profile.load(tmp_path / "bad")
 
 
 def test_format_version_1_still_opens():

@@ -89,7 +89,7 @@ def test_wrapping_pages_equal_pages_that_keep_everything(moves):
         for store in (wrapping, whole) if wrapping.can_crop(lost) else ():
             store.crop(lost)
             store.select([1, 0])
-        assert len(wrapping._layers[0].pages) <= 2 * 4
+        assert len(wrapping.layers[0].pages) <= 2 * 4
 
 
 def test_several_readers_of_one_cache_see_the_same_history():

@@ -5,13 +5,13 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from tq_cache.capture import Measurement, Recorder, weigh
 from tq_cache.identity import Identity
@@ -24,6 +24,9 @@ Forward = Callable[[torch.Tensor, torch.Tensor, Recorder], None]
 
 _METHOD = 2
 """Part of each cached file's name. Raise it when the same sample would give other statistics."""
+
+_SILENT_WAIT_SECONDS = 2
+_MAX_WAIT_SECONDS = 300
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +66,7 @@ def cached_profile(
 ) -> tuple[Profile, str]:
     """The model's profile and where it came from. `run` is called only if none is cached.
 
-    Only the team's leader touches the disk. Other teams wait for its profile.
+    Only the team's leader touches the disk. Other teams wait for its profile, for a while.
     """
     team = team or Team()
     key = json.dumps(
@@ -72,8 +75,7 @@ def cached_profile(
     path = profile_directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
     with contextlib.ExitStack() as stack:
         if team.leads:
-            with contextlib.suppress(OSError):
-                stack.enter_context(FileLock(path.with_name(f".{path.stem}.lock")))
+            stack.enter_context(_locked(path))
         if profile := team.share(_load(path, identity) if team.leads else None):
             return profile, f"read from {path}"
         recorder = Recorder()
@@ -82,6 +84,34 @@ def cached_profile(
                 run(ids, positions, recorder)
         profile = Profile(identity, weigh(team.merge(recorder.measurements(len(sample.ids)))))
         return profile, team.share(_save(path, profile) if team.leads else None)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """The lock only saves repeated work, so calibration goes ahead if it cannot be had."""
+    lock = FileLock(path.with_name(f".{path.stem}.lock"))
+    with contextlib.suppress(OSError):
+        if not _acquire(lock, _SILENT_WAIT_SECONDS):
+            logger.warning(
+                "Waiting up to %d s for another process, which holds %s while it calibrates this "
+                "model.",
+                _MAX_WAIT_SECONDS,
+                lock.lock_file,
+            )
+            if not _acquire(lock, _MAX_WAIT_SECONDS):
+                logger.warning("The other process has not finished. Going on without it.")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _acquire(lock: BaseFileLock, seconds: float) -> bool:
+    try:
+        lock.acquire(timeout=seconds)
+    except Timeout:
+        return False
+    return True
 
 
 def _load(path: Path, identity: Identity) -> Profile | None:
@@ -96,6 +126,8 @@ def _load(path: Path, identity: Identity) -> Profile | None:
 def _save(path: Path, profile: Profile) -> str:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not Profile.is_file(path):
+            path.unlink(missing_ok=True)
         profile.save(path)
     except OSError as error:
         logger.warning(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tq_cache.errors import UsageError
 from tq_cache.profile import LayerStatistics
 from tq_core import Statistics
 from tq_kernels import Scoring
@@ -107,7 +108,7 @@ class Recorder:
         found = {}
         for number, layer in self._layers.items():
             if len(layer.passes) != passages:
-                raise ValueError(
+                raise UsageError(
                     f"layer {number} does not attend once per pass, as TurboQuant needs"
                 )
             sides = LayerStatistics(*map(Statistics.pool, zip(*layer.passes, strict=True)))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tq_cache.allocation import allocate_bits
+from tq_cache.errors import UsageError
 from tq_cache.presets import Preset
 from tq_cache.profile import LayerStatistics, Profile
 from tq_core import Codec, Segment, ShapedCodec, Statistics, fit_codec
@@ -64,21 +65,21 @@ def fit_codecs(
     Raises `ValueError` for a head size that pages cannot hold, or a skipped layer with no cache.
     """
     if missing := set(preset.skip_layers) - profile.layers.keys():
-        raise ValueError(
+        raise UsageError(
             f"cannot skip layer {min(missing)}: the model has {len(profile.layers)} layers with a "
             f"KV cache of their own, numbered {', '.join(map(str, profile.layers))}"
         )
     if latent and preset.method != "shaped":
-        raise ValueError(f"{preset.name} is not defined for MLA; use a tq preset, such as tq4")
+        raise UsageError(f"{preset.name} is not defined for MLA; use a tq preset, such as tq4")
     layers = {
         number: _latent_sides(layer) if latent else layer
         for number, layer in profile.layers.items()
         if number not in preset.skip_layers
     }
     if not layers:
-        raise ValueError("every layer is skipped, which leaves nothing to compress")
+        raise UsageError("every layer is skipped, which leaves nothing to compress")
     for keys, values in layers.values():
-        PageLayout((Segment(keys.mean.shape[1], 4),), (Segment(values.mean.shape[1], 4),))
+        check_head_sizes(keys.mean.shape[1], values.mean.shape[1])
     sides = {(n, side): layer[side] for n, layer in layers.items() for side in (_KEYS, _VALUES)}
     bits: dict[_Side, int] = {}
     for slides in (False, True) if preset.method == "shaped" else ():
@@ -104,6 +105,14 @@ def fit_codecs(
     return {number: fit_layer(number) for number in layers if number in heads}
 
 
+def check_head_sizes(key_dim: int, value_dim: int) -> None:
+    """Raises `UsageError` if pages cannot hold such heads."""
+    try:
+        PageLayout((Segment(key_dim, 4),), (Segment(value_dim, 4),))
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+
+
 def _latent_sides(layer: LayerStatistics) -> LayerStatistics:
     """The RoPE key, and the latent, whose errors are felt both in a key and in a value."""
     keys, values = layer
@@ -127,7 +136,7 @@ def _shaped_bits(sides: dict[_Side, Statistics], preset: Preset, latent: bool) -
 
 def _outlier_sets(dim: int, bits: float) -> list[Segment]:
     if dim % (2 * WIDTH_MULTIPLE):
-        raise ValueError(
+        raise UsageError(
             f"the paper presets need a head size that is a multiple of {2 * WIDTH_MULTIPLE}, "
             f"not {dim}; use a tq preset"
         )

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from tq_cache.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Preset:
@@ -28,11 +30,11 @@ class Preset:
             if (bits := getattr(self, name)) is None:
                 continue
             if self.method != "shaped":
-                raise ValueError(f"{self.name} has fixed widths; set {name} on a tq preset")
+                raise UsageError(f"{self.name} has fixed widths; set {name} on a tq preset")
             if type(bits) is not int or not 1 <= bits <= 4:
-                raise ValueError(f"{name} must be 1, 2, 3 or 4, not {bits!r}")
+                raise UsageError(f"{name} must be 1, 2, 3 or 4, not {bits!r}")
         if not isinstance(self.skip_layers, list | tuple | set | range):
-            raise ValueError(f"skip_layers must be a list of numbers, not {self.skip_layers!r}")
+            raise UsageError(f"skip_layers must be a list of numbers, not {self.skip_layers!r}")
         for layer in self.skip_layers:
             _check("a skipped layer", layer, 0)
         object.__setattr__(self, "skip_layers", tuple(sorted(set(self.skip_layers))))
@@ -40,7 +42,7 @@ class Preset:
 
 def _check(name: str, value: object, least: int) -> None:
     if type(value) is not int or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+        raise UsageError(f"{name} must be an integer of at least {least}, not {value!r}")
 
 
 PRESETS = {
@@ -58,7 +60,7 @@ OPTIONS = ("key_bits", "value_bits", "window", "sinks", "skip_layers")
 def get_preset(name: str, /, **options: Any) -> Preset:
     """The named preset, with any of `OPTIONS` replaced."""
     if name not in PRESETS:
-        raise ValueError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
+        raise UsageError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
     if unknown := sorted(options.keys() - OPTIONS):
-        raise ValueError(f"unknown option {unknown[0]!r}; a preset's are {', '.join(OPTIONS)}")
+        raise UsageError(f"unknown option {unknown[0]!r}; a preset's are {', '.join(OPTIONS)}")
     return replace(PRESETS[name], **options)

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 
+from tq_cache.errors import UsageError
 from tq_cache.identity import Identity
 from tq_core import Statistics
 from tq_core.storage import FileFormat, StrPath
 
 
-class ProfileError(ValueError):
+class ProfileError(UsageError):
     """A profile is missing or damaged, or does not fit the model."""
 
 
@@ -55,8 +56,16 @@ class Profile:
             )
             return LayerStatistics(keys, values)
 
-        numbers = sorted({int(name.partition(".")[0]) for name in tensors})
-        return cls(identity, {number: layer(number) for number in numbers})
+        try:
+            numbers = sorted({int(name.partition(".")[0]) for name in tensors})
+            return cls(identity, {number: layer(number) for number in numbers})
+        except (KeyError, ValueError) as error:
+            raise ProfileError(f"{path} does not hold valid statistics: {error!r}") from error
+
+    @staticmethod
+    def is_file(path: StrPath) -> bool:
+        """Whether `path` holds a profile, of any model and format version."""
+        return _FORMAT.is_format_of(path)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tq_cache.errors import UsageError
+
 TOKENS = 2048
 PASSAGE_TOKENS = 1024
 _QUOTE_TOKENS = 16
@@ -48,7 +50,7 @@ def calibration_sample(
         text = encode(files("tq_cache").joinpath("calibration.txt").read_text(encoding="utf-8"))
         opening = encode("")[:1]
         if not text or max(text) >= vocab_size:
-            raise ValueError(f"the tokenizer does not fit the model's vocabulary of {vocab_size}")
+            raise UsageError(f"the tokenizer does not fit the model's vocabulary of {vocab_size}")
         ids = np.resize(text, shape)
         ids[:, : len(opening)] = opening
     else:

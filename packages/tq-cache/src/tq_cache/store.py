@@ -1,6 +1,5 @@
 """Pages, sinks and recent tokens for a batch of sequences, where no engine manages memory."""
 
-import functools
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,17 @@ import torch
 import tq_kernels
 from tq_cache.codecs import LayerCodecs
 from tq_cache.presets import Preset
-from tq_cache.store_pools import make_batch, new_layer, pages_for, pools_of, resized, selected
+from tq_cache.store_pools import (
+    Extents,
+    check_extents,
+    copy_tokens,
+    make_batch,
+    new_layer,
+    pages_for,
+    pools_of,
+    resized,
+    selected,
+)
 from tq_core.precision import without_autocast
 from tq_kernels import PAGE_TOKENS, Batch, LayerCache, Scoring
 
@@ -18,8 +27,8 @@ ROLLBACK_TOKENS = 8
 """The ring buffer exceeds the window by this many tokens. After a longer crop, part of the window
 is read from the pages until new tokens have filled it again."""
 
-_RECODED_TOKENS = 4096
-"""`recode` decodes this many tokens at a time."""
+_MAX_RECORDED_TOKENS = 256
+"""While the past is kept for a crop, the ring buffer grows to roll back up to this many."""
 
 _SPARE_SHARE = 32
 """Pages grow by at least one part in this many, so copying them takes linear time overall."""
@@ -52,9 +61,9 @@ class Store:
     ) -> None:
         self._codecs, self._preset, self._sliding_window = codecs, preset, sliding_window
         self._most_pages = _window_pages(sliding_window) if sliding_window else sys.maxsize
-        self._layers: dict[int, LayerCache] = {}
+        self.layers: dict[int, LayerCache] = {}
         self._batches: dict[tuple[torch.device, tuple[int, ...]], Batch] = {}
-        self._pages = 0
+        self._pages = self._recorded = 0
         self._counts: list[int] = []
         self._ends: list[int] = []
         self._exact_starts: list[int] = []
@@ -68,23 +77,25 @@ class Store:
     def nbytes(self) -> int:
         """Pages with their spare room, and exact tokens. The codecs are shared and not counted."""
         return sum(
-            pool.nbytes for layer in self._layers.values() for pool in pools_of(layer).values()
+            pool.nbytes for layer in self.layers.values() for pool in pools_of(layer).values()
         )
 
     @property
     def _ring_tokens(self) -> int:
-        pages = min(self._pages, self._most_pages)
-        return min(self._preset.window + ROLLBACK_TOKENS, pages * PAGE_TOKENS)
+        rollback = ROLLBACK_TOKENS
+        if self._recorded > rollback:
+            rollback = min(pages_for(self._recorded) * PAGE_TOKENS, _MAX_RECORDED_TOKENS)
+        return min(self._preset.window + rollback, self._pages * PAGE_TOKENS)
 
     def begin(self, counts: Sequence[int], keep_past: bool = False) -> None:
         """Start a step that adds `counts[s]` tokens to sequence `s`.
 
-        With `keep_past`, tokens that leave a sliding window stay until the next `crop`.
+        With `keep_past`, tokens that leave a sliding or exact window stay until the next `crop`.
         """
         if not any(self.lengths):
             self.lengths = [0] * len(counts)
             self._ring_starts, self._page_starts = self.lengths.copy(), self.lengths.copy()
-            self._layers, self._pages = {}, 0
+            self.layers, self._pages = {}, 0
         if len(counts) != len(self.lengths):
             raise ValueError(
                 f"the cache holds {len(self.lengths)} sequences, but the input has {len(counts)}. "
@@ -97,7 +108,9 @@ class Store:
         longest = max(end - first for end, first in zip(self._ends, self._page_starts, strict=True))
         if (needed := max(1, pages_for(longest))) > self._pages:
             self._pages = max(needed, self._pages + self._pages // _SPARE_SHARE)
-        if not keep_past:
+        if keep_past:
+            self._recorded += max(counts)
+        else:
             self._shrink()
         self._next_page_starts = self._page_starts_at(self._ends)
         for s, (start, end) in enumerate(zip(self.lengths, self._ends, strict=True)):
@@ -150,7 +163,7 @@ class Store:
         self, layer: int, sequence: int, low: int, high: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Cached keys and values as this step's `attend` sees them. Call it before `write`."""
-        cache = self._layers[layer]
+        cache = self.layers[layer]
         batch = self._batch(cache.pages.device, self._counts)
         return tq_kernels.read(cache, batch, sequence, low, high)
 
@@ -167,8 +180,15 @@ class Store:
 
     def commit(self) -> None:
         self.lengths, self._counts, self._batches = self._ends, [], {}
-        for s, length in enumerate(self.lengths):
-            self._ring_starts[s] = max(self._ring_starts[s], length - self._ring_tokens)
+        self._trim_ring()
+
+    def has_exact_tail(self, tokens: int) -> bool:
+        """Whether the last `tokens` of every sequence are exact."""
+        pairs = zip(self._ring_starts, self.lengths, strict=True)
+        return all(
+            first <= max(length - tokens, min(length, self._preset.sinks))
+            for first, length in pairs
+        )
 
     def can_crop(self, counts: Sequence[int]) -> bool:
         """Whether the pages hold all that the next query would see after such a `crop`."""
@@ -186,8 +206,8 @@ class Store:
 
     def select(self, sequences: Sequence[int]) -> None:
         """Keep the given sequences, in that order; one may be named more than once."""
-        for number, layer in self._layers.items():
-            self._layers[number] = selected(layer, sequences)
+        for number, layer in self.layers.items():
+            self.layers[number] = selected(layer, sequences)
         self.lengths, self._ring_starts, self._page_starts = (
             [each[s] for s in sequences]
             for each in (self.lengths, self._ring_starts, self._page_starts)
@@ -195,24 +215,31 @@ class Store:
 
     def recode(self, codecs: Mapping[int, LayerCodecs]) -> None:
         """Change to other codecs, between steps. Tokens in pages are decoded and encoded again."""
-        self._layers = {n: self._recoded(layer, codecs[n]) for n, layer in self._layers.items()}
+        for number, layer in self.layers.items():
+            old, new = (
+                self._with_room(number, layer.recent),
+                self._new_layer(codecs[number], layer.recent),
+            )
+            copy_tokens(old, new, self.extents())
+            self.layers[number] = new
         self._codecs = codecs
 
-    def _recoded(self, old: LayerCache, codecs: LayerCodecs) -> LayerCache:
-        new, size = self._new_layer(codecs, old.recent), len(self.lengths)
-        batch_of = functools.partial(
-            make_batch, exact_starts=self._ring_starts, pages=self._pages, device=old.pages.device
+    def extents(self) -> Extents:
+        return Extents(
+            lengths=self.lengths, ring_starts=self._ring_starts, page_starts=self._page_starts
         )
-        old = resized(old, self.lengths, self._pages, self._ring_tokens)
-        whole = batch_of([0] * size, self.lengths)
-        for s, length in enumerate(self.lengths):
-            for low in range(self._page_starts[s], length, _RECODED_TOKENS):
-                counts, ends = [0] * size, self.lengths.copy()
-                ends[s] = min(low + _RECODED_TOKENS, length)
-                counts[s] = ends[s] - low
-                slab = tq_kernels.read(old, whole, s, low, ends[s])
-                tq_kernels.store(*slab, new, batch_of(counts, ends))
-        return new
+
+    def restore(self, extents: Extents, pools: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        """Adopt another store's `extents`, and each layer's pages, recent tokens and sinks."""
+        self.lengths, self._ring_starts = extents["lengths"], extents["ring_starts"]
+        self._page_starts = extents["page_starts"]
+        for number, (pages, recent, sinks) in pools.items():
+            self.layers[number] = self._codecs[number].over(
+                pages, recent, sinks, self._preset.sinks
+            )
+            check_extents(self.layers[number], extents)
+            self._pages = max(self._pages, len(pages) // len(self.lengths))
+        self._trim_ring()
 
     def _page_starts_at(self, lengths: list[int]) -> list[int]:
         return [
@@ -221,18 +248,24 @@ class Store:
         ]
 
     def _shrink(self) -> None:
-        if self._pages > self._most_pages:
-            self._pages = self._most_pages
+        """Give up what was kept only for a crop."""
+        if self._pages > self._most_pages or self._recorded:
+            self._pages, self._recorded = min(self._pages, self._most_pages), 0
             self._page_starts = self._page_starts_at(self.lengths)
-            for number, layer in list(self._layers.items()):
+            self._trim_ring()
+            for number, layer in list(self.layers.items()):
                 self._with_room(number, layer.recent)
 
+    def _trim_ring(self) -> None:
+        for s, length in enumerate(self.lengths):
+            self._ring_starts[s] = max(self._ring_starts[s], length - self._ring_tokens)
+
     def _with_room(self, number: int, like: torch.Tensor) -> LayerCache:
-        if layer := self._layers.get(number):
+        if layer := self.layers.get(number):
             layer = resized(layer, self.lengths, self._pages, self._ring_tokens)
         else:
             layer = self._new_layer(self._codecs[number], like)
-        self._layers[number] = layer
+        self.layers[number] = layer
         return layer
 
     def _new_layer(self, codecs: LayerCodecs, like: torch.Tensor) -> LayerCache:

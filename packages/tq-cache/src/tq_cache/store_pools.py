@@ -8,12 +8,24 @@ one of `recent`, which is a ring buffer.
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
+import tq_kernels
 from tq_cache.codecs import LayerCodecs
 from tq_kernels import PAGE_TOKENS, Batch, LayerCache
+
+_COPIED_TOKENS = 4096
+"""`copy_tokens` decodes this many at a time."""
+
+
+class Extents(TypedDict):
+    """Each sequence's length, and the first position that its ring buffer and its pages hold."""
+
+    lengths: list[int]
+    ring_starts: list[int]
+    page_starts: list[int]
 
 
 def pages_for(tokens: int) -> int:
@@ -59,6 +71,37 @@ def selected(layer: LayerCache, sequences: Sequence[int]) -> LayerCache:
         for name, pool in pools_of(layer).items()
     }
     return replace(layer, **pools)
+
+
+def check_extents(layer: LayerCache, extents: Extents) -> None:
+    """The kernels trust lengths, so those from a file must be checked against the pools."""
+    size = len(layer.recent)
+    pages, spare = divmod(len(layer.pages), size or 1)
+    spans = zip(extents["lengths"], extents["ring_starts"], extents["page_starts"], strict=True)
+    if (
+        not size == len(layer.sinks) == len(extents["lengths"]) > 0
+        or spare
+        or not pages
+        or not all(
+            0 <= ring <= end and 0 <= first <= end <= first + pages * PAGE_TOKENS
+            for end, ring, first in spans
+        )
+    ):
+        raise ValueError(f"the pools cannot hold sequences of {extents['lengths']} tokens")
+
+
+def copy_tokens(source: LayerCache, target: LayerCache, extents: Extents) -> None:
+    """Between layers with pools of the same sizes, whose codecs may differ."""
+    lengths, device = extents["lengths"], source.pages.device
+    size, pages = len(lengths), len(source.pages) // len(lengths)
+    whole = make_batch([0] * size, lengths, extents["ring_starts"], pages, device)
+    for s, length in enumerate(lengths):
+        for low in range(extents["page_starts"][s], length, _COPIED_TOKENS):
+            counts, ends = [0] * size, [0] * size
+            ends[s] = min(low + _COPIED_TOKENS, length)
+            counts[s] = ends[s] - low
+            slab = tq_kernels.read(source, whole, s, low, ends[s])
+            tq_kernels.store(*slab, target, make_batch(counts, ends, [0] * size, pages, device))
 
 
 def make_batch(

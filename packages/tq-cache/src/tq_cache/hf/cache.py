@@ -10,28 +10,22 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 
-from tq_cache.hf.calibration import calibrated_positions, prepare
+from tq_cache.hf.calibration import calibrated_positions, model_record, prepare
+from tq_cache.hf.contents import Contents
 from tq_cache.hf.generation import keep_cache_when_rope_switches
-from tq_cache.hf.layers import (
-    attention_layer,
-    can_crop,
-    exact_layer,
-    held_tensors,
-    is_recurrent,
-    wrong_model,
-)
-from tq_cache.hf.padding import Padding
+from tq_cache.hf.layers import wrong_model
+from tq_cache.hf.refill import refill_window
 from tq_cache.hf.rope import rope_parameters
-from tq_cache.hf.routing import Attend, Inputs, RoutedCache
+from tq_cache.hf.routing import Attend, Inputs, RoutedCache, install
+from tq_cache.hf.saving import SavedCache, write_cache
 from tq_cache.hf.step import Step
-from tq_cache.hf.survey import Attention, find_decoder
+from tq_cache.hf.survey import Attention, find_decoder, layer_devices
 from tq_cache.presets import get_preset
-from tq_cache.store import Store
 from tq_core.storage import StrPath
 
 
 class TurboQuantCache(Cache, RoutedCache):
-    """A compressed KV cache for `model`, to pass as `past_key_values`.
+    """A compressed KV cache for `model`, to pass to it in place of a `DynamicCache`.
 
     The first cache of a model calibrates it, unless `profile` names a saved profile. `tokenizer`
     is needed only if there is none at the model's `name_or_path`. `options` replace the preset's
@@ -48,52 +42,53 @@ class TurboQuantCache(Cache, RoutedCache):
         tokenizer: Any = None,
         **options: Any,
     ) -> None:
-        self.preset = get_preset(preset, **options)
-        decoder = find_decoder(model)
+        self.preset, decoder = get_preset(preset, **options), find_decoder(model)
         self._tokenizer = model.name_or_path if tokenizer is None else tokenizer
         attention, self.profile, self._codecs = prepare(
             decoder, self.preset, profile, self._tokenizer
         )
-        # MLA layers hold views of the weights, which must not outlive the model.
-        self._binding = weakref.WeakKeyDictionary({decoder: attention})
+        self._bind(model, attention)
         self._windows = {layer.source: layer.sliding_window for layer in attention}
         self._usual_layers = DynamicCache(config=decoder.config).layers
         self._step: Step | None = None
         super().__init__(layers=[])
         self.reset()
-        keep_cache_when_rope_switches(model, decoder)
-
-    @property
-    def _attention(self) -> list[Attention]:
-        return next(self._binding.values(), [])
-
-    def decoder_for(self, model: PreTrainedModel) -> PreTrainedModel:
-        if not self._binding:
-            raise wrong_model()
-        return next(self._binding.keys())
 
     def reset(self) -> None:
-        windows = self._windows
-        self._padding, self._is_spoiled = Padding(), False
-        self._exact = {n: exact_layer(w) for n, w in windows.items() if n not in self._codecs}
-        self._stores = {
-            window: Store(self._codecs, self.preset, window)
-            for window in dict.fromkeys(windows[number] for number in self._codecs)
-        }
-        self.layers = [
-            attention_layer(usual, self._padding, windows[n])
-            if n in windows
-            else copy.deepcopy(usual)
-            for n, usual in enumerate(self._usual_layers)
-        ]
-        self._recurrent = list(filter(is_recurrent, self.layers))
+        self._contents = Contents(self._windows, self._codecs, self.preset, self._usual_layers)
+        self.layers = self._contents.layers
+
+    def save(self, path: StrPath) -> None:
+        """Write the cached sequences to a safetensors file, which `load` reads."""
+        self._contents.check_intact()
+        write_cache(path, self._contents, self.preset, self.profile.identity, self._codecs)
+
+    @classmethod
+    def load(
+        cls,
+        path: StrPath,
+        model: PreTrainedModel,
+        *,
+        profile: StrPath | None = None,
+        tokenizer: Any = None,
+    ) -> "TurboQuantCache":
+        """A saved cache, on the model's devices. `profile` and `tokenizer` are as when it was made.
+
+        Raises `ValueError` if the file is damaged, or was made with another model or profile.
+        """
+        saved, decoder = SavedCache.read(path), find_decoder(model)
+        saved.check_model(model_record(decoder).identity)
+        name, options = saved.header["preset"], saved.header["options"]
+        cache = cls(model, name, profile=profile, tokenizer=tokenizer, **options)
+        cache._cover_positions(decoder, calibrated_positions(saved.identity))
+        saved.check_codecs(cache._codecs)
+        saved.restore(cache._contents, layer_devices(decoder, cache._attention, len(cache.layers)))
+        return cache
 
     @property
     def nbytes(self) -> int:
-        """All that this cache holds: pages, exact tokens, recurrent states and padding marks."""
-        held = itertools.chain(*map(held_tensors, (*self._exact.values(), *self._recurrent)))
-        stored = sum(store.nbytes for store in self._stores.values())
-        return stored + self._padding.nbytes + sum(x.untyped_storage().nbytes() for x in held)
+        """All that it holds: pages, exact tokens, recurrent states, padding and token ids."""
+        return self._contents.nbytes
 
     @property
     def profile_nbytes(self) -> int:
@@ -103,53 +98,68 @@ class TurboQuantCache(Cache, RoutedCache):
 
     @property
     def batch_size(self) -> int:
-        return len(next(iter(self._stores.values())).lengths) or -1
+        return self._contents.batch_size or -1
 
     def __bool__(self) -> bool:
         """False while empty, as a `DynamicCache()` is, or Phi-3 would drop it for a long prompt."""
-        return self._padding.length > 0
+        return self.get_seq_length() > 0
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._padding.length
+        return self._contents.padding.length
+
+    def _bind(self, model: PreTrainedModel, attention: list[Attention]) -> None:
+        decoder = find_decoder(model)
+        # MLA layers hold views of the weights, which must not outlive the model.
+        self._binding = weakref.WeakKeyDictionary({decoder: attention})
+        keep_cache_when_rope_switches(model, decoder)
+
+    @property
+    def _attention(self) -> list[Attention]:
+        return next(self._binding.values(), [])
+
+    def decoder_for(self, model: PreTrainedModel) -> PreTrainedModel:
+        """A cache that was unpickled, or has outlived its model, takes the next one that fits."""
+        if not self._binding:
+            record = model_record(find_decoder(model))
+            if difference := self.profile.identity.difference(record.identity):
+                raise ValueError(f"this TurboQuantCache is not this model's: {difference}")
+            self._bind(model, record.layers)
+        return next(self._binding.keys())
 
     @contextlib.contextmanager
     def step(self, decoder: PreTrainedModel, inputs: Inputs) -> Iterator[Attend]:
-        if self._is_spoiled:
-            raise ValueError("an interrupted step left the cache half changed; reset the cache")
-        self._cover_positions(decoder, inputs)
-        step = Step(self._attention, self._stores, self._exact, self._padding)
-        step.begin(inputs.batch, inputs.tokens, inputs.attention_mask, self._keeps_past())
+        contents, given = self._contents, inputs.position_ids
+        contents.check_intact()
+        end = contents.padding.length + inputs.tokens if given is None else int(given.max()) + 1
+        self._cover_positions(decoder, end)
+        if contents.was_cropped:
+            contents.was_cropped = False
+            refill_window(decoder, self, contents, self.preset.window)
+        step = Step(self._attention, contents.stores, contents.exact, contents.padding)
+        step.begin(inputs.batch, inputs.tokens, inputs.attention_mask, contents.keeps_past())
         # Exact layers replace their tensors rather than change them, so shallow copies undo a step.
-        before = {number: copy.copy(layer) for number, layer in self._exact.items()}
+        before = {number: copy.copy(layer) for number, layer in contents.exact.items()}
         try:
             self._step = step
             yield step.attend
             step.commit()
+            contents.log.append(inputs, contents.keeps_past())
         except BaseException:
-            self._exact, self._is_spoiled = before, bool(self._recurrent)
+            contents.exact, contents.is_spoiled = before, bool(contents.recurrent)
             raise
         finally:
             self._step = None
 
-    def _cover_positions(self, decoder: PreTrainedModel, inputs: Inputs) -> None:
-        """Keys that RoPE has turned further than in calibration need a wider profile."""
-        if not rope_parameters(decoder.config):
+    def _cover_positions(self, decoder: PreTrainedModel, positions: int) -> None:
+        """Keys that RoPE turns further than it did in calibration need a wider profile."""
+        covered = calibrated_positions(self.profile.identity)
+        if positions <= covered or not rope_parameters(decoder.config):
             return
-        given = inputs.position_ids
-        positions = self._padding.length + inputs.tokens if given is None else int(given.max()) + 1
-        if positions > calibrated_positions(self.profile):
-            _, profile, codecs = prepare(decoder, self.preset, None, self._tokenizer, positions)
-            self._is_spoiled = True
-            for store in self._stores.values():
-                store.recode(codecs)
-            self.profile, self._codecs, self._is_spoiled = profile, codecs, False
-
-    def _keeps_past(self) -> bool:
-        """transformers turns recording on and off in `layers`, which the exact ones follow."""
-        keeps_past = self.layers[min(self._windows)].record_past
-        for layer in self._exact.values():
-            layer.record_past = keeps_past
-        return keeps_past
+        _, profile, codecs = prepare(decoder, self.preset, None, self._tokenizer, positions)
+        self._contents.is_spoiled = True
+        for store in self._contents.stores.values():
+            store.recode(codecs)
+        self.profile, self._codecs, self._contents.is_spoiled = profile, codecs, False
 
     @torch.compiler.disable
     def update(
@@ -163,8 +173,8 @@ class TurboQuantCache(Cache, RoutedCache):
         """A compressed layer gets only the new tokens back: attention reads and stores the rest."""
         if self._step is None:
             raise wrong_model()
-        if layer_idx in self._exact:
-            key_states, value_states = self._exact[layer_idx].update(key_states, value_states)
+        if (exact := self._contents.exact.get(layer_idx)) is not None:
+            key_states, value_states = exact.update(key_states, value_states)
         self._step.offers[layer_idx] = key_states, value_states
         return key_states, value_states
 
@@ -172,51 +182,47 @@ class TurboQuantCache(Cache, RoutedCache):
         """Raises `ValueError`, and changes nothing, if some layer cannot go back that far."""
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes a negative count of tokens, not {tokens_to_remove}")
-        if not (length := self._padding.length):
-            return
-        columns = min(-int(tokens_to_remove), length)
-        counts, keeps_past = self._padding.real_counts(columns, self.batch_size), self._keeps_past()
-        if not columns and not keeps_past:
+        contents, length = self._contents, self.get_seq_length()
+        columns, keeps_past = min(-int(tokens_to_remove), length), contents.keeps_past()
+        if not length or (not columns and not keeps_past):
             return
         if columns == length and not keeps_past:
             self.reset()
             return
-        others = [*filter(held_tensors, self._recurrent), *self._exact.values()]
-        if not (
-            all(store.can_crop(counts) for store in self._stores.values())
-            and all(can_crop(layer, columns, length) for layer in others)
-        ):
+        if not contents.can_crop(columns):
             raise ValueError(
                 f"cannot crop {columns} tokens: a sliding-window or recurrent layer no longer "
                 "holds what came before them. Call activate_past_recording() before feeding "
                 "tokens that may be cropped, or keep a copy.deepcopy of the cache."
             )
-        for layer in others:
-            layer.crop(-columns)
-        for store in self._stores.values():
-            store.crop(counts)
-        self._padding.crop(columns)
+        contents.crop(columns)
+        contents.was_cropped = True
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self._padding.length:
-            rows = torch.arange(self.batch_size)[torch.as_tensor(indices).cpu()]
-            self._padding.select(rows.tolist())
-            for store in self._stores.values():
-                store.select(rows.tolist())
-            for layer in *self._exact.values(), *self._recurrent:
-                layer.reorder_cache(rows)
+        if self.get_seq_length():
+            rows = torch.arange(self.batch_size, device="cpu")
+            self._contents.select(rows[torch.as_tensor(indices, device="cpu")])
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(max(0, self.batch_size)).repeat_interleave(repeats))
+        rows = torch.arange(self._contents.batch_size, device="cpu")
+        self.batch_select_indices(rows.repeat_interleave(repeats))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TurboQuantCache":
         """For reusing a prompt. Copies share the profile and the codecs."""
         codecs = itertools.chain(*self._codecs.values())
         shared = self._binding, self._tokenizer, self.profile, self._codecs, *codecs
         memo.update({id(x): x for x in shared})
-        clone = copy.copy(self)
+        clone = object.__new__(type(self))
         clone.__dict__ = copy.deepcopy(self.__dict__, memo)
         return clone
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the profile and the codecs, and not the model."""
+        return {name: value for name, value in vars(self).items() if name != "_binding"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        install()
+        self.__dict__ = state | {"_binding": weakref.WeakKeyDictionary()}

@@ -106,9 +106,9 @@ def prepare(
     return record.layers, profile, record.codecs[profile, preset]
 
 
-def calibrated_positions(profile: Profile) -> int:
+def calibrated_positions(profile: Identity) -> int:
     """A profile that does not record them covers the limit in its config, without scaling."""
-    config = profile.identity.config
+    config = profile.config
     return config.get(_POSITIONS) or config.get("max_position_embeddings") or PASSAGE_TOKENS
 
 

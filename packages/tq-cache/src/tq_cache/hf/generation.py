@@ -9,15 +9,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from tq_cache.hf.routing import find_cache
 
 
-def keep_cache_when_rope_switches(model: torch.nn.Module, decoder: Any) -> None:
+def keep_cache_when_rope_switches(model: Any, decoder: Any) -> None:
     """`model` may be a wrapper, such as PEFT's, that has its own version of the method."""
     if hasattr(decoder.config, "original_max_position_embeddings"):
-        for model_class in {type(module) for module in model.modules()}:
+        for model_class in {module.__class__ for module in model.modules()}:
             if hasattr(model_class, "prepare_inputs_for_generation"):
                 _wrap(model_class)
 

@@ -44,6 +44,13 @@ class Padding:
             return [columns] * batch
         return self.real[:, self.length - columns :].sum(1).tolist()
 
+    def columns_holding(self, tokens: int) -> int:
+        """The fewest last columns in which each row has `tokens` real ones, or all of its own."""
+        if self.real is None:
+            return min(tokens, self.length)
+        counts = self.real.flip(1).cumsum(1)
+        return int((counts < counts[:, -1:].clamp_max(tokens)).sum(1).max()) + 1
+
     def crop(self, columns: int) -> None:
         self.length -= columns
         if self.real is not None:

@@ -25,9 +25,11 @@ from transformers import (
     PreTrainedModel,
 )
 
+from tq_cache.errors import UsageError
 from tq_cache.hf.masks import make_mask
 
 _NAME = "turboquant"
+_TOKEN_INPUTS = {"input_ids", "attention_mask", "position_ids", "cache_position"}
 _UNSUPPORTED_ARGUMENTS = {
     "position_bias": "attention biases",
     "dropout": "attention dropout (call model.eval())",
@@ -60,6 +62,8 @@ class Inputs(NamedTuple):
     tokens: int
     attention_mask: Any
     position_ids: torch.Tensor | None
+    input_ids: torch.Tensor | None
+    """None if the pass has any other input, such as embeddings or token types."""
 
 
 class RoutedCache:
@@ -91,7 +95,7 @@ class _Route(threading.local):
 _route = _Route()
 
 
-class UnsupportedError(ValueError):
+class UnsupportedError(UsageError):
     def __init__(self, feature: str, remedy: str = "use DynamicCache instead") -> None:
         super().__init__(feature, remedy)
 
@@ -184,7 +188,9 @@ def _inputs(decoder: PreTrainedModel, given: dict[str, Any]) -> Inputs:
     tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
     if tokens is None or tokens.ndim < 2:
         raise ValueError("pass input_ids or inputs_embeds, with a batch axis")
-    return Inputs(tokens.shape[0], tokens.shape[1], mask, given.get("position_ids"))
+    tensors = {name for name, value in given.items() if isinstance(value, torch.Tensor)}
+    ids = given.get("input_ids") if tensors <= _TOKEN_INPUTS else None
+    return Inputs(tokens.shape[0], tokens.shape[1], mask, given.get("position_ids"), ids)
 
 
 @functools.cache

@@ -75,6 +75,16 @@ def input_device(decoder: Any) -> torch.device:
     return torch.device("cpu") if decoder.device.type == "meta" else decoder.device
 
 
+def layer_devices(decoder: Any, attention: list[Attention], count: int) -> dict[int, torch.device]:
+    """Where each of `count` layers keeps its state. Recurrent layers keep it by their weights."""
+    devices = dict.fromkeys(range(count), input_device(decoder))
+    for module in decoder.modules():
+        weight = next(module.parameters(), None) if hasattr(module, "layer_idx") else None
+        if weight is not None and not weight.is_meta:
+            devices[module.layer_idx] = weight.device
+    return devices | {layer.source: layer.device for layer in attention}
+
+
 def watch(
     decoder: Any,
     ids: torch.Tensor,
