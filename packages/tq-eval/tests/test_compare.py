@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tq_cache.hf.routing import cache_keyword
 from tq_eval.caches import make_cache
+from tq_eval.commands.options import DEFAULT_MODEL
 from tq_eval.decoding import divergences
-from tq_eval.inputs import read_text
+from tq_eval.inputs import load_model, read_text
 from tq_eval.names import FP8
 
 TEXT = "Crème brûlée, [red]twice[/red].\n" * 40
@@ -28,6 +30,23 @@ def test_on_a_real_model_tq4_is_smaller_and_closer_to_exact_than_fp8(tq):
     assert rows["fp8"][0] == 512 * 30 * 3 * 2 * 64
     assert rows["tq4"][0] < rows["fp8"][0]
     assert rows["exact"][2] == 0 < rows["tq4"][2] < rows["fp8"][2] / 2
+
+
+@torch.no_grad()
+def test_on_a_real_model_the_token_after_a_long_crop_is_closer_to_exact_than_with_fp8():
+    model, tokenizer = load_model(DEFAULT_MODEL)
+    ids = torch.tensor(tokenizer.encode(read_text(None, 200))[:900], device=model.device).view(
+        6, 150
+    )
+    exact, found = model(ids[:, :111], logits_to_keep=1).logits[:, 0], {}
+    for name, fed in (FP8, 110), ("tq4", 150):
+        cache = make_cache(name, model, tokenizer)
+        given = {cache_keyword(model): cache, "logits_to_keep": 1}
+        model(ids[:, :fed], **given)
+        if fed > 110:
+            cache.crop(110 - fed)
+        found[name] = divergences(exact, model(ids[:, 110:111], **given).logits[:, 0])[0].mean()
+    assert found["tq4"] < found[FP8] / 2
 
 
 def test_a_local_model_and_text_and_their_names_stay_text(tq, tiny, tmp_path):

@@ -1,6 +1,7 @@
 import re
 import shlex
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import typer
@@ -25,6 +26,7 @@ def tq_commands(script):
     return [shlex.split(match[1], comments=True) for match in found if match]
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("code", blocks("python"))
 def test_examples_run(code, tmp_path, monkeypatch):
     for module in re.findall(r"^from (lm_eval|vllm)\b", code, re.MULTILINE):
@@ -50,11 +52,28 @@ def test_tq_commands_parse_and_those_for_any_model_run(script, tq, chatty):
             assert result.exit_code == 0, result.output
 
 
+def drawing(path):
+    """An SVG's labels and colours, and its coordinates. Its ids are random, and are left out."""
+    words, numbers = [], []
+    for element in ElementTree.parse(path).iter():
+        words.append((element.tag, (element.text or "").strip(), element.get("style")))
+        geometry = " ".join(element.get(name, "") for name in ("d", "x", "y", "transform"))
+        numbers += map(float, re.findall(r"-?\d+\.?\d*", geometry))
+    return words, numbers
+
+
 def test_the_published_results_still_open_and_give_the_published_plots(tq):
     published = ROOT / "docs/results"
-    assert tq("report", published, "--plots", "plots").exit_code == 0
+    # The order of the files sets that of the legend, where the smallest model comes first.
+    by_size = [published / f"fidelity-{size}.jsonl" for size in ("135m", "360m")]
+    assert tq("report", *by_size, published, "--plots", "plots").exit_code == 0
     drawn = sorted(path.name for path in Path("plots").iterdir())
     assert drawn == sorted(path.name for path in published.glob("*.svg"))
+    for name in drawn:
+        words, numbers = drawing(Path("plots", name))
+        expected_words, expected_numbers = drawing(published / name)
+        assert words == expected_words, name
+        assert numbers == pytest.approx(expected_numbers, abs=0.5), f"{name}, in points"
 
 
 def test_no_command_looks_for_our_names_on_an_index():

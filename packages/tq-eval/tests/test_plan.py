@@ -8,7 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tq_cache.hf import TurboQuantCache
-from tq_eval.planning.shapes import weight_bytes
+from tq_eval.inputs import context_limit
+from tq_eval.planning.shapes import cache_shapes
+from tq_eval.planning.weights import weight_bytes
 
 LLAMA_8B = {
     "num_key_value_heads": 8,
@@ -16,6 +18,16 @@ LLAMA_8B = {
     "vocab_size": 128256,
     "max_position_embeddings": 131072,
 }
+LINEAR_8B = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+ATTENTION_8B = 32 * 4096 * (2 * 4096 + 2 * 1024)
+GPUS = "--memory", "80GiB", "--tensor-parallel-size"
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
+
+
+def compressed_tensors(targets=("Linear",), ignore=("lm_head",), **weights):
+    weights = {"num_bits": 4, "type": "int", "group_size": 128} | weights
+    groups = {"group_0": {"targets": targets, "weights": weights}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups, "ignore": ignore}
 
 
 @pytest.fixture
@@ -68,9 +80,101 @@ def test_the_estimate_of_the_weights_is_the_models_size(tiny):
 
 
 @pytest.mark.parametrize(
+    ("quantization", "quantized", "bits"),
+    [
+        (AWQ, LINEAR_8B, 4 + 20 / 128),
+        ({"quant_method": "fp8", "ignored_layers": ["self_attn"]}, LINEAR_8B - ATTENTION_8B, 8),
+        (compressed_tensors(), LINEAR_8B, 4 + 16 / 128),
+        (compressed_tensors(num_bits=8, type="float", group_size=None), LINEAR_8B, 8),
+        (compressed_tensors(type="float", group_size=16), LINEAR_8B, 4.5),
+        (compressed_tensors(ignore=["re:.*mlp.*"]), ATTENTION_8B, 4 + 16 / 128),
+        (compressed_tensors(targets=["re:.*self_attn.*"]), ATTENTION_8B, 4 + 16 / 128),
+        ({"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"]}, LINEAR_8B, 8),
+        (
+            {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["model.layers.1"]},
+            LINEAR_8B * 31 / 32,
+            4.5,
+        ),
+        (
+            {
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": {"model.layers.0.mlp.up_proj": {"quant_algo": "FP8"}},
+            },
+            4096 * 14336,
+            8,
+        ),
+    ],
+)
+def test_quantized_layers_are_sized_with_their_scales(quantization, quantized, bits):
+    plain, config = (AutoConfig.for_model("llama", **LLAMA_8B) for _ in range(2))
+    config.quantization_config = quantization
+    assert weight_bytes(plain) - weight_bytes(config) == quantized * (16 - bits) / 8
+
+
+def test_quantization_is_found_in_the_text_config_and_in_modelopts_own_file(plan):
+    def cache_bytes(**text):
+        settings = {"text_config": LLAMA_8B | {"model_type": "llama"} | text}
+        return plan("llava", settings, "--memory", "80GiB")["cache_bytes"]
+
+    plain = cache_bytes()
+    assert cache_bytes(quantization_config={"quant_method": "fp8"}) - plain == LINEAR_8B
+    settings = {"quant_algo": "NVFP4", "exclude_modules": ["language_model.*.mlp*"]}
+    Path("model/hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    assert cache_bytes() - plain == ATTENTION_8B * 11.5 / 8
+
+
+def test_kimi_k2_is_read_as_deepseek_v3_and_its_experts_are_sized(tq):
+    """Its checkpoint holds a trillion weights, in FP8."""
+    sizes = {"n_routed_experts": 384, "num_attention_heads": 64, "num_key_value_heads": 64}
+    sizes |= {"first_k_dense_replace": 1, "vocab_size": 163840, "n_group": 1, "topk_group": 1}
+    settings = AutoConfig.for_model("deepseek_v3", **sizes).to_dict() | {
+        "model_type": "kimi_k2",
+        "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"},
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    }
+    Path("config.json").write_text(json.dumps(settings))
+    result = tq("plan", ".", *GPUS, 16, "--json", "plan.json")
+    assert result.exit_code == 0, result.output
+    figures = json.loads(Path("plan.json").read_text())
+    assert figures["caches"][0]["bytes_per_token"] == 61 * 1152
+    assert 16 * (0.9 * (80 << 30) - figures["cache_bytes"]) == pytest.approx(1.03e12, 0.01)
+
+
+def test_a_single_group_of_mamba_heads_is_held_by_every_gpu():
+    sizes = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 32, "mamba_d_ssm": 128}
+    layer = cache_shapes(AutoConfig.for_model("falcon_h1", **sizes), gpus=2).recurrent[0]
+    assert layer.state_bytes == 2 * (3 * (64 + 2 * 32) + 64 * 32)
+
+
+@pytest.mark.parametrize(("kind", "limits"), [("linear", [8192, 8192]), ("yarn", [8192, 2048])])
+def test_the_limit_counts_rope_scaling_as_each_engine_does(kind, limits):
+    config = AutoConfig.for_model("llama", rope_parameters={"rope_type": kind, "factor": 4.0})
+    assert [context_limit(config, engine) for engine in ("transformers", "vllm")] == limits
+
+
+@pytest.mark.parametrize(
     ("kind", "settings", "flags", "message"),
     [
         ("llama", {}, ["--memory", "lots"], "'lots' is not a size"),
+        ("llama", {}, ["--memory", "1,5GiB"], "'1,5GiB' is not a size"),
+        ("llama", {}, ["--memory", "80GiB", "--reserved", "1 500MB"], "'1 500MB' is not a size"),
+        ("llama", {}, [*GPUS, 3], "cannot split 11008 MLP channels over 3 GPUs"),
+        ("llama", {}, [*GPUS, 64], "cannot split 32 attention heads"),
+        (
+            "llama",
+            {"num_attention_heads": 24, "hidden_size": 3072, "num_key_value_heads": 6},
+            [*GPUS, 4],
+            "cannot split 6 KV heads",
+        ),
+        ("qwen3_5_text", {"linear_num_key_heads": 2}, [*GPUS, 4], "2 groups of recurrent heads"),
+        ("llama", {"quantization_config": AWQ}, [*GPUS, 4], "cannot split 86 groups of 128 inputs"),
+        ("llama", {"quantization_config": AWQ}, ["--reserved", 0, *GPUS, 4], "86 groups"),
+        (
+            "llama",
+            {"quantization_config": compressed_tensors(targets=["other"])},
+            ["--memory", "24GiB"],
+            "matches none of its layers",
+        ),
         ("llama", {}, ["--memory", "24"], "leaves no KV cache"),
         ("llama", {}, ["--memory", "24GiB", "--context", "8k"], "past the model's limit of 2048"),
         (

@@ -1,5 +1,6 @@
 import base64
 import json
+import resource
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -72,6 +73,17 @@ def test_the_page_stands_alone_and_users_text_stays_text(tq, results):
     assert len(list(Path("plots").glob("*.svg"))) == 3
     row = json.loads(Path("out.json").read_text())[0]["scores"][1]
     assert (row["change"]["mean"], row["same_answer"]["mean"]) == (-0.25, 0.75)
+
+
+def test_a_failed_report_leaves_the_earlier_page(tq, refusal, results):
+    assert tq("report").exit_code == 0
+    before, limits = Path("tq-report.html").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        assert "too large" in refusal("report")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert Path("tq-report.html").read_bytes() == before
 
 
 def test_a_change_is_paired_by_sample(results):

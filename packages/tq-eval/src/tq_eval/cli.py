@@ -1,7 +1,6 @@
 """The `tq` command. Commands import their work when they run, which keeps `--help` quick."""
 
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,14 +13,13 @@ from tq_eval.commands.options import DEFAULT_MODEL, Json, Model, Presets, Text, 
 from tq_eval.commands.plan import plan
 from tq_eval.commands.report import report
 from tq_eval.commands.serve import serve
+from tq_eval.errors import is_user_error, message
 from tq_eval.files import write_json
 from tq_eval.requirements import require
 
-_NO_MEMORY = "out of memory|can't allocate memory"
-
 
 class _PlainErrors(TyperGroup):
-    """In every command, these are the user's to mend, so they get a message and no traceback."""
+    """In every command, an error that is the user's to mend gets a message and no traceback."""
 
     def invoke(self, ctx: Any) -> Any:
         try:
@@ -29,10 +27,9 @@ class _PlainErrors(TyperGroup):
         except BrokenPipeError:
             raise
         except (OSError, ValueError, MemoryError, RuntimeError) as error:
-            # PyTorch's errors have no common class, and it is too slow to import here.
-            if isinstance(error, RuntimeError) and not re.search(_NO_MEMORY, str(error)):
+            if not is_user_error(error):
                 raise
-            typer.echo(f"Error: {str(error) or 'out of memory'}", err=True)
+            typer.echo(f"Error: {message(error)}", err=True)
             raise typer.Exit(1) from error
 
 

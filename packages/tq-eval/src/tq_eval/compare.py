@@ -14,6 +14,7 @@ from rich.text import Text
 from tq_cache import get_preset
 from tq_eval.caches import held_bytes, make_cache
 from tq_eval.decoding import PREFILL_CHUNK, Decoder, divergences
+from tq_eval.errors import UserError
 from tq_eval.inputs import context_limit, load_model, read_text
 from tq_eval.names import EXACT, FP8, label
 from tq_eval.terminal import Table, figure, progress_bars, show
@@ -52,10 +53,10 @@ def compare_caches(
     text = read_text(path, tokens)
     model, tokenizer = load_model(model_name)
     if tokens > (limit := context_limit(model.config) - GENERATED_TOKENS):
-        raise ValueError(f"--tokens can be at most {limit} for this model")
+        raise UserError(f"--tokens can be at most {limit} for this model")
     ids = torch.tensor(tokenizer.encode(text, truncation=True, max_length=tokens))
     if len(ids) < 2 * SCORED_TOKENS:
-        raise ValueError(f"the text has {len(ids)} tokens; at least {2 * SCORED_TOKENS} are needed")
+        raise UserError(f"the text has {len(ids)} tokens; at least {2 * SCORED_TOKENS} are needed")
 
     runs = {}
     with progress_bars() as progress:

@@ -1,11 +1,12 @@
 """Drive a model through a cache the way a server does: prefill in chunks, then token by token."""
 
-import inspect
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from tq_cache.hf.routing import cache_keyword
 
 PREFILL_CHUNK = 512
 
@@ -15,8 +16,7 @@ class Decoder:
 
     def __init__(self, model: Any, cache: Any) -> None:
         self._model, self.cache = model, cache
-        parameters = inspect.signature(model.forward).parameters
-        self._keyword = "cache" if "cache" in parameters else "past_key_values"
+        self._keyword = cache_keyword(model)
         self.logits = torch.empty(0)
 
     @torch.no_grad()

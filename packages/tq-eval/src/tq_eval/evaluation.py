@@ -1,6 +1,7 @@
 """`tq eval`: every task through every cache, into a result file."""
 
 import tempfile
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -9,6 +10,7 @@ from typing import Any
 
 from tq_cache import get_preset
 from tq_eval.engines import Engine, Setup, starter
+from tq_eval.errors import UserError, is_user_error
 from tq_eval.files import digest
 from tq_eval.inputs import (
     context_limit,
@@ -53,10 +55,10 @@ def evaluate(request: Request, output: Path | None) -> tuple[Results, bool]:
     for preset in caches[2:]:
         get_preset(preset)
     text, essays = read_text(request.text), read_text(request.essays) if request.essays else None
-    limit = context_limit(load_config(request.model))
+    limit = context_limit(load_config(request.model), request.engine)
     limit = request.engine_arguments.get("max_model_len", limit)
     if type(limit) is not int:
-        raise ValueError(f"max_model_len must be a number of tokens, not {limit!r}")
+        raise UserError(f"max_model_len must be a number of tokens, not {limit!r}")
     setup = Setup(
         request.model,
         request.engine,
@@ -123,8 +125,11 @@ def _run(setup: Setup, caches: list[str], jobs: list[Job], results: Results) -> 
                     progress.advance(bar)
         except (RuntimeError, ValueError) as error:
             if cache == EXACT:
-                raise ValueError(f"the exact cache failed: {error}") from error
-            note(f"Error: {cache} failed: {error}")
+                if not is_user_error(error):
+                    raise
+                raise UserError(f"the exact cache failed: {error}") from error
+            cause = str(error) if is_user_error(error) else traceback.format_exc()
+            note(f"Error: {cache} failed: {cause}")
             complete = False
     return complete
 

@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tq_eval.errors import UserError
+
 
 def read_utf8(path: Path, characters: int = -1) -> str:
     with path.open("rb") as file:
@@ -17,9 +19,9 @@ def decode_utf8(stream: BinaryIO, path: Path, characters: int = -1) -> str:
         with io.TextIOWrapper(stream, encoding="utf-8-sig") as file:
             text = file.read(characters)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+        raise UserError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
     if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
+        raise UserError(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
     return text
 
 
@@ -32,12 +34,19 @@ def parse_json(text: str, source: object) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{source} is not valid JSON: {error}") from error
+        raise UserError(f"{source} is not valid JSON: {error}") from error
+
+
+def write_utf8(path: Path, text: str) -> None:
+    """A failure leaves the earlier file whole. Undecodable bytes of file names are escaped."""
+    from tq_core.atomic import write_file  # Imports PyTorch, which would slow `tq --help`.
+
+    write_file(path, text.encode("utf-8", "backslashreplace"))
 
 
 def write_json(path: Path | None, value: object) -> None:
     if path:
-        path.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+        write_utf8(path, json.dumps(value, indent=1) + "\n")
 
 
 def digest(value: object) -> str:

@@ -10,6 +10,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from tq_eval.engines import Engine, Setup, starter
+from tq_eval.errors import UserError
 from tq_eval.inputs import context_limit, default_dtype, load_config, load_tokenizer
 from tq_eval.prompts import opening, render_chat
 
@@ -35,7 +36,7 @@ class TurboQuantLM(LM):
     ) -> None:
         for ignored in "batch_size", "max_batch_size", "device":
             arguments.pop(ignored, None)
-        limit = max_length or context_limit(load_config(pretrained))
+        limit = max_length or context_limit(load_config(pretrained), engine)
         setup = Setup(pretrained, engine, dtype or default_dtype(), limit, arguments)
         self._running = contextlib.ExitStack()
         started = self._running.enter_context(starter(setup)(cache))
@@ -81,10 +82,10 @@ class TurboQuantLM(LM):
     def _generate(self, prompt: str, options: dict[str, Any]) -> str:
         options = normalize_gen_kwargs(options)
         if options["do_sample"]:
-            raise ValueError("the turboquant model decodes greedily; set do_sample=False")
+            raise UserError("the turboquant model decodes greedily; set do_sample=False")
         ids, tokens = self._encode(prompt), options["max_gen_toks"]
         if (room := self._max_length - tokens) < 2:
-            raise ValueError(f"an answer of {tokens} tokens does not fit in {self._max_length}")
+            raise UserError(f"an answer of {tokens} tokens does not fit in {self._max_length}")
         if len(ids) > room:
             # LongBench's rule, which keeps the instruction and the question.
             ids = ids[: room // 2] + ids[-(room // 2) :]
@@ -98,7 +99,7 @@ class TurboQuantLM(LM):
         )
         scored = len(whole) - len(start)
         if not 0 < scored < self._max_length:
-            raise ValueError(f"cannot score a continuation of {scored} tokens")
+            raise UserError(f"cannot score a continuation of {scored} tokens")
         return self._score(whole[-self._max_length : -scored], whole[-scored:])
 
     def _windows(self, ids: list[int]) -> Iterator[float]:

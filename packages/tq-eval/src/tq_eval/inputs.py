@@ -8,21 +8,30 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
+from tq_cache.hf.rope import max_positions, rope_parameters
+from tq_eval.errors import UserError
 from tq_eval.files import digest, read_utf8
 
 MAX_CHARACTERS_PER_TOKEN = 32
 
+_SERVED_AS = {"kimi_k2": "deepseek_v3"}
+"""Model types that need remote code in transformers, and that vLLM reads as another type."""
+
+_SCALED_BY_VLLM = ("linear", "dynamic")
+"""For other RoPE scaling, vLLM takes `max_position_embeddings` to include the factor."""
+
 
 @contextlib.contextmanager
 def _loading(name: str) -> Iterator[None]:
+    """Only other libraries run inside. For a damaged file they raise errors of many classes."""
     try:
         yield
-    except (OSError, ValueError) as error:
+    except Exception as error:
         missing = name.startswith(("/", ".", "~")) and not Path(name).is_dir()
         cause = "there is no such folder" if missing else error
-        raise ValueError(f"cannot load the model {name}: {cause}") from error
+        raise UserError(f"cannot load the model {name}: {cause}") from error
 
 
 def default_dtype() -> str:
@@ -43,19 +52,26 @@ def load_tokenizer(name: str) -> Any:
     with _loading(name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not tokenizer.encode("text", add_special_tokens=False):
-            raise ValueError("it has no tokenizer")
+            raise UserError("it has no tokenizer")
     return tokenizer
 
 
 def load_config(name: str) -> Any:
     with _loading(name):
+        settings, _ = PreTrainedConfig.get_config_dict(name)
+        if model_type := _SERVED_AS.get(settings.get("model_type")):
+            config_class = type(AutoConfig.for_model(model_type))
+            return config_class.from_dict(settings | {"model_type": model_type}, name_or_path=name)
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def context_limit(config: Any) -> int:
-    if not (limit := getattr(config.get_text_config(), "max_position_embeddings", None)):
-        raise ValueError("the model's config does not give max_position_embeddings")
-    return limit
+def context_limit(config: Any, engine: str = "transformers") -> int:
+    """The longest sequence that the engine runs this model at, RoPE scaling included."""
+    text = config.get_text_config()
+    if not (limit := max_positions(text)):
+        raise UserError("the model's config does not give max_position_embeddings")
+    is_scaled = any(rope["rope_type"] in _SCALED_BY_VLLM for rope in rope_parameters(text))
+    return text.max_position_embeddings if engine == "vllm" and not is_scaled else limit
 
 
 def revision(name: str) -> str:

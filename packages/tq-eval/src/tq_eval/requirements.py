@@ -3,10 +3,12 @@
 import importlib.util
 import os
 
+from tq_eval.errors import UserError
+
 
 def require(module: str, extra: str) -> None:
     if not importlib.util.find_spec(module):
-        raise ValueError(
+        raise UserError(
             f"this needs {module}; from the repository, run: "
             f'uv pip install "packages/tq-eval[{extra}]"'
         )
@@ -18,4 +20,4 @@ def require_vllm() -> None:
     for module in "vllm", "tq_vllm":
         require(module, "vllm")
     if not torch.cuda.device_count() and os.environ.get("TQ_VLLM_CPU") != "1":
-        raise ValueError("vLLM needs a GPU; set TQ_VLLM_CPU=1 to try it, slowly, on the CPU")
+        raise UserError("vLLM needs a GPU; set TQ_VLLM_CPU=1 to try it, slowly, on the CPU")

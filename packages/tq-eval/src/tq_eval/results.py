@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TextIO, TypeVar
 
 from pydantic import BaseModel, Field, FiniteFloat, TypeAdapter, ValidationError
 
+from tq_eval.errors import UserError
 from tq_eval.files import decode_utf8, digest, numbered_lines
 
 FOLDER = Path("tq-results")
@@ -112,7 +113,7 @@ def _parse(path: Path) -> tuple[Results, int]:
     try:
         header = Header.model_validate_json(lines[0][1])
     except ValidationError as error:
-        raise ValueError(
+        raise UserError(
             f"{path} is not a result file of this version of tq eval or tq bench serve"
         ) from error
     entries = []
@@ -122,7 +123,7 @@ def _parse(path: Path) -> tuple[Results, int]:
         except ValidationError as error:
             first = error.errors()[0]
             cause = " ".join([*map(str, first["loc"][1:]), first["msg"]])
-            raise ValueError(f"{path}, line {number}: {cause}; delete that line") from error
+            raise UserError(f"{path}, line {number}: {cause}; delete that line") from error
     return Results(path, header, entries), size
 
 
@@ -137,7 +138,7 @@ def resume(path: Path | None, header: Header) -> Iterator[Results]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
-            raise ValueError(f"another run is writing to {path}") from error
+            raise UserError(f"another run is writing to {path}") from error
         if not path.stat().st_size:
             _append(file, header)
         results, size = _parse(path)
@@ -153,7 +154,7 @@ def _check_same(path: Path, old: Header, new: Header) -> None:
     before, now = ({"model": h.model, "engine": h.engine, **h.settings} for h in (old, new))
     for name in before | now:
         if before.get(name) != now.get(name):
-            raise ValueError(
+            raise UserError(
                 f"{path} holds results with {name} {before.get(name)!r}, not {now.get(name)!r}; "
                 "choose another --output"
             )

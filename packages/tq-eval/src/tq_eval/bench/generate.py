@@ -9,7 +9,8 @@ from rich.table import Table
 
 from tq_eval.caches import make_cache
 from tq_eval.decoding import PREFILL_CHUNK, Decoder
-from tq_eval.inputs import load_model
+from tq_eval.errors import UserError
+from tq_eval.inputs import context_limit, load_model
 from tq_eval.names import EXACT
 
 _STEPS = 48
@@ -19,8 +20,9 @@ def bench_generate(model_name: str, presets: list[str], contexts: list[int]) -> 
     """The caches take turns at every chunk and token, so that they meet the same conditions."""
     model, tokenizer = load_model(model_name)
     config, names = model.config.get_text_config(), [EXACT, *presets]
-    if not all(_STEPS < context <= config.max_position_embeddings for context in contexts):
-        raise ValueError(f"--context must be from {_STEPS + 1} to {config.max_position_embeddings}")
+    limit = context_limit(config)
+    if not all(_STEPS < context <= limit for context in contexts):
+        raise UserError(f"--context must be from {_STEPS + 1} to {limit}")
     table = Table("context", "cache", "prefill, s", "against exact", "tokens/s", "against exact")
     figures: list[object] = []
     for context in contexts:

@@ -14,6 +14,7 @@ from rich.table import Table
 from transformers import AutoModel, AutoTokenizer
 
 from tq_core import Quantizer, TurboQuantMSE, TurboQuantProd
+from tq_eval.errors import UserError
 from tq_eval.inputs import read_text
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -34,7 +35,7 @@ def embed(paths: list[Path], count: int) -> torch.Tensor:
     pieces = (" ".join(s.split()) for text in texts for s in re.split(r"(?<=[.!?])\s+", text))
     sentences = list(dict.fromkeys(piece for piece in pieces if len(piece) >= 30))
     if len(sentences) < _MIN_SENTENCES:
-        raise ValueError(f"the text has {len(sentences)} sentences; {_MIN_SENTENCES} are needed")
+        raise UserError(f"the text has {len(sentences)} sentences; {_MIN_SENTENCES} are needed")
     generator = torch.Generator().manual_seed(0)
     chosen = torch.randperm(len(sentences), generator=generator)[:count]
     sentences = sorted((sentences[i] for i in chosen), key=len)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tq_eval.bench.processes import Child, Failure, child, gpu_bytes
+from tq_eval.errors import UserError
 from tq_eval.files import parse_json, read_utf8
 from tq_eval.inputs import load_config, revision
 from tq_eval.names import vllm_dtype
@@ -47,7 +48,7 @@ def bench_serve(
     require_vllm()
     for flag in workload.flags:
         if flag.partition("=")[0].replace("_", "-") in _OUR_FLAGS:
-            raise ValueError(f"tq bench serve sets {flag} itself; remove it")
+            raise UserError(f"tq bench serve sets {flag} itself; remove it")
     load_config(workload.model)
     settings = asdict(workload) | {"revision": revision(workload.model)}
     settings |= {package: version(package) for package in ("vllm", "tq-vllm")}

@@ -1,3 +1,4 @@
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -5,7 +6,19 @@ import typer
 
 from tq_eval.commands import options
 from tq_eval.commands.options import EngineName
+from tq_eval.errors import UserError, starting_vllm
 from tq_eval.requirements import require_vllm
+
+
+class Dtype(StrEnum):
+    """vLLM's choices."""
+
+    auto = "auto"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+    half = "half"
+    float = "float"
 
 
 def calibrate(
@@ -22,19 +35,24 @@ def calibrate(
     engine: Annotated[
         EngineName, typer.Option(help="Where the profile will be used.")
     ] = EngineName.vllm,
-    dtype: Annotated[str, typer.Option(help="The dtype that the model will run in.")] = "auto",
+    dtype: Annotated[Dtype, typer.Option(help="That the model will run in.")] = Dtype.auto,
 ) -> None:
     """Save a model's profile, for hosts that cannot keep one of their own."""
+    from tq_cache import Profile
+
+    if output.is_file() and output.stat().st_size and not Profile.is_file(output):
+        raise UserError(f"{output} is not a profile, and would be overwritten; choose another -o")
     if engine is EngineName.vllm:
         require_vllm()
         from tq_vllm.offline import save_profile
 
-        save_profile(model, [f"--dtype={dtype}", *(flags or [])], output)
+        with starting_vllm():
+            save_profile(model, [f"--dtype={dtype.value}", *(flags or [])], output)
     elif flags:
-        raise ValueError("flags after -- are for vLLM; remove them, or use --engine vllm")
+        raise UserError("flags after -- are for vLLM; remove them, or use --engine vllm")
     else:
         from tq_cache.hf import TurboQuantCache
         from tq_eval.inputs import load_model
 
-        TurboQuantCache(load_model(model, dtype)[0]).profile.save(output)
+        TurboQuantCache(load_model(model, dtype.value)[0]).profile.save(output)
     typer.echo(f"Saved {output}")

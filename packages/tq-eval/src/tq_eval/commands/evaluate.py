@@ -6,6 +6,7 @@ import typer
 
 from tq_eval.commands import options
 from tq_eval.commands.options import EngineName
+from tq_eval.errors import UserError
 from tq_eval.files import parse_json, write_json
 
 
@@ -77,7 +78,7 @@ def evaluate(
     options.distinct(json, output, text, essays)
     lengths = [None if each == "max" else options.token_count(each) for each in length or []]
     if not isinstance(arguments := parse_json(engine_args, "--engine-args"), dict):
-        raise ValueError('--engine-args must be an object, such as {"tensor_parallel_size": 2}')
+        raise UserError('--engine-args must be an object, such as {"tensor_parallel_size": 2}')
 
     from tq_eval import evaluation
     from tq_eval.summary import as_json

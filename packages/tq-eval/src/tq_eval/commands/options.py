@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from tq_eval.errors import UserError
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -25,7 +27,7 @@ def writable(path: Path | None) -> Path | None:
 
 def distinct(written: Path | None, *others: Path | None) -> None:
     if written and any(other and other.resolve() == written.resolve() for other in others):
-        raise ValueError(f"{written} is named twice, and would be overwritten")
+        raise UserError(f"{written} is named twice, and would be overwritten")
 
 
 def token_count(text: str) -> int:

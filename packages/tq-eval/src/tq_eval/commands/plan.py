@@ -1,8 +1,11 @@
+import contextlib
+import re
 from typing import Annotated
 
 import typer
 
 from tq_eval.commands import options
+from tq_eval.errors import UserError
 from tq_eval.files import write_json
 
 _DEFAULT_CONTEXT = 32768
@@ -12,10 +15,11 @@ _RUNTIME_SHARE = 0.1
 def _size(text: str) -> int:
     from pydantic import ByteSize, TypeAdapter, ValidationError
 
-    try:
-        return TypeAdapter(ByteSize).validate_python(text)
-    except ValidationError:
-        raise typer.BadParameter(f"{text!r} is not a size, such as 24GiB") from None
+    # pydantic reads only the start of a text, and so would take 1,5GiB for one byte.
+    if re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", text):
+        with contextlib.suppress(ValidationError):
+            return TypeAdapter(ByteSize).validate_python(text)
+    raise typer.BadParameter(f"{text!r} is not a size, such as 24GiB or 1.5GiB")
 
 
 def _gib(size: int) -> str:
@@ -44,21 +48,27 @@ def plan(
     total, kept = _size(memory), None if reserved is None else _size(reserved)
     asked = None if context is None else options.token_count(context)
 
-    from tq_cache import PRESETS
+    from tq_cache import PRESETS, UsageError
     from tq_eval.inputs import context_limit, load_config
     from tq_eval.planning.capacity import UNCOMPRESSED, Planner
-    from tq_eval.planning.shapes import cache_shapes, weight_bytes
+    from tq_eval.planning.quantization import UnknownSizeError
+    from tq_eval.planning.shapes import cache_shapes
+    from tq_eval.planning.weights import weight_bytes
     from tq_eval.terminal import Table, note, show
 
     config = load_config(model)
-    limit = context_limit(config)
+    limit = context_limit(config, "vllm")
     if (tokens := asked or min(_DEFAULT_CONTEXT, limit)) > limit:
-        raise ValueError(f"--context {tokens} is past the model's limit of {limit} tokens")
+        raise UserError(f"--context {tokens} is past the model's limit of {limit} tokens")
     planner = Planner(cache_shapes(config, tensor_parallel_size), max_num_batched_tokens)
     if kept is None:
-        kept = weight_bytes(config) // tensor_parallel_size + int(_RUNTIME_SHARE * total)
+        kept = weight_bytes(config, tensor_parallel_size) + int(_RUNTIME_SHARE * total)
+    elif tensor_parallel_size > 1:
+        # The size is not needed, but a split that cuts through quantized groups is still refused.
+        with contextlib.suppress(UnknownSizeError):
+            weight_bytes(config, tensor_parallel_size)
     if kept >= total:
-        raise ValueError(
+        raise UserError(
             f"of {_gib(total)}, {_gib(kept)} is reserved, which leaves no KV cache; "
             "raise --memory or --tensor-parallel-size"
         )
@@ -66,7 +76,7 @@ def plan(
     for cache in *UNCOMPRESSED, *PRESETS:
         try:
             rows.append(planner.row(cache, total - kept, tokens, limit))
-        except ValueError as error:
+        except UsageError as error:
             note(f"No {cache}: {error}")
     cells = [
         [

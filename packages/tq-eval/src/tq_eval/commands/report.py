@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from tq_eval.commands import options
+from tq_eval.errors import UserError
 from tq_eval.files import write_json
 
 
@@ -34,7 +35,7 @@ def report(
     ]
     if not paths:
         places = ", ".join(map(str, results or [FOLDER]))
-        raise ValueError(f"there are no results in {places}; run tq eval or tq bench serve first")
+        raise UserError(f"there are no results in {places}; run tq eval or tq bench serve first")
     options.distinct(output, json, *paths)
     options.distinct(json, *paths)
     files = [read_results(path) for path in dict.fromkeys(paths)]

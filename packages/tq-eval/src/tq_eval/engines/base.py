@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from tq_eval.decoding import PREFILL_CHUNK
+from tq_eval.errors import UserError
 from tq_eval.inputs import load_model
 from tq_eval.requirements import require_vllm
 
@@ -62,11 +63,11 @@ class Setup:
 
     def __post_init__(self) -> None:
         if self.engine not in ("transformers", "vllm"):
-            raise ValueError(f"the engine must be transformers or vllm, not {self.engine!r}")
+            raise UserError(f"the engine must be transformers or vllm, not {self.engine!r}")
         if self.engine == "vllm":
             require_vllm()
         elif self.arguments:
-            raise ValueError("engine arguments are for the vllm engine only")
+            raise UserError("engine arguments are for the vllm engine only")
 
 
 Starter = Callable[[str], contextlib.AbstractContextManager[Engine]]

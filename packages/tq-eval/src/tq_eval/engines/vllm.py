@@ -9,6 +9,7 @@ import torch
 
 from tq_eval.decoding import PREFILL_CHUNK
 from tq_eval.engines.base import Predictions, Setup
+from tq_eval.errors import UserError, starting_vllm
 from tq_eval.names import vllm_dtype
 
 
@@ -31,13 +32,14 @@ def start(setup: Setup, cache: str) -> Iterator["VllmEngine"]:
         "max_num_seqs": 1,
     }
     if fixed := sorted(setup.arguments.keys() & required.keys()):
-        raise ValueError(f"tq eval sets {fixed[0]} itself; remove it from the engine arguments")
+        raise UserError(f"tq eval sets {fixed[0]} itself; remove it from the engine arguments")
     with contextlib.ExitStack() as stack:
         stack.callback(cleanup_dist_env_and_memory)
         try:
-            llm = LLM(setup.model, **defaults | setup.arguments | required)
+            with starting_vllm():
+                llm = LLM(setup.model, **defaults | setup.arguments | required)
         except TypeError as error:
-            raise ValueError(f"vLLM refuses the engine arguments: {error}") from error
+            raise UserError(f"vLLM refuses the engine arguments: {error}") from error
         stack.callback(llm.llm_engine.engine_core.shutdown)
         yield VllmEngine(llm)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from tq_cache import PRESETS, Preset, Profile, pool
-from tq_cache.codecs import fit_codecs
+from tq_cache.codecs import check_head_sizes, fit_codecs
 from tq_cache.identity import Identity
 from tq_cache.pool import Kind
 from tq_cache.profile import LayerStatistics
@@ -36,7 +36,7 @@ class Planner:
     step_tokens: int
 
     def row(self, cache: str, memory: int, context: int, limit: int) -> Row:
-        """Raises `ValueError` if the preset cannot hold this model's heads."""
+        """Raises `UsageError` if the preset cannot hold this model's heads."""
 
         def overflows(tokens: int) -> bool:
             return self.request_bytes(cache, tokens) > memory
@@ -89,6 +89,7 @@ def _token_bytes(layer: Attention, cache: str) -> int:
     preset = PRESETS[cache]
     if preset.method != "shaped":
         return layer.heads * _fitted_layout(layer, preset).token_bytes
+    check_head_sizes(layer.key_dim, layer.value_dim)
     # Calibration shares the bits out between layers and sides, and keeps their mean.
     widest = PageLayout((Segment(layer.key_dim, 4),), (Segment(layer.value_dim, 4),))
     spared = layer.elements * (4 - preset.bits) / 8

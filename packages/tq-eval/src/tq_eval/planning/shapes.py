@@ -1,13 +1,12 @@
-"""What each layer keeps, and what the weights take, from a transformers config."""
+"""What each layer keeps, from a transformers config."""
 
-import math
 from typing import Any, NamedTuple
 
-import torch
-from transformers import AutoModel, DynamicCache
+from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
 from tq_cache.hf.layers import is_recurrent
+from tq_eval.errors import UserError
 
 ELEMENT_BYTES = 2
 
@@ -20,7 +19,7 @@ _KNOWN_TYPES = {
     "moe",
     "mlp",
 }
-_WEIGHT_BITS = {"fp8": 8, "mxfp4": 4.25}
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 class Attention(NamedTuple):
@@ -50,22 +49,38 @@ class Shapes(NamedTuple):
     recurrent: list[Recurrence]
 
 
+def check_divisible(count: int, gpus: int, what: str) -> None:
+    if count % gpus:
+        raise UserError(
+            f"vLLM cannot split {count} {what} over {gpus} GPUs; choose another "
+            "--tensor-parallel-size"
+        )
+
+
 def cache_shapes(config: Any, gpus: int = 1) -> Shapes:
+    """Raises `UserError` for a model that is not supported, or that `gpus` cannot share."""
     text = config.get_text_config()
     others = set(getattr(text, "layer_types", None) or ()) - _KNOWN_TYPES
     if others or config.is_encoder_decoder or hasattr(text, "index_topk"):
-        raise ValueError(f"TurboQuant does not support the attention of {config.model_type} models")
+        raise UserError(f"TurboQuant does not support the attention of {config.model_type} models")
     shapes, per_layer = Shapes([], []), getattr(text, "per_layer_config", None)
     for number, layer in enumerate(DynamicCache(config=text).layers):
         own = per_layer[number] if per_layer else text
+        if isinstance(width := _first(own, "intermediate_size"), int) and not _first(
+            own, *_EXPERTS
+        ):
+            check_divisible(width, gpus, "MLP channels")
         if is_recurrent(layer) and text.layer_types[number] not in ("moe", "mlp"):
-            state_bytes, copies = _recurrence(own)
-            shapes.recurrent.append(Recurrence(state_bytes // gpus, copies))
+            shapes.recurrent.append(_recurrence(own, gpus))
         if isinstance(layer, CacheLayerMixin):
             found = _attention(own, getattr(layer, "sliding_window", None))
+            check_divisible(own.num_attention_heads, gpus, "attention heads")
+            # With more GPUs than KV heads, each head is copied to an equal number of them.
+            if gpus % found.heads:
+                check_divisible(found.heads, gpus, "KV heads")
             shapes.attention.append(found._replace(heads=max(1, found.heads // gpus)))
     if not shapes.attention:
-        raise ValueError(f"{config.model_type} models have no KV cache to compress")
+        raise UserError(f"{config.model_type} models have no KV cache to compress")
     return shapes
 
 
@@ -83,38 +98,27 @@ def _attention(config: Any, window: int | None) -> Attention:
     return Attention(heads, dim, _first(config, "v_head_dim") or dim, window)
 
 
-def _recurrence(c: Any) -> Recurrence:
+def _recurrence(c: Any, gpus: int) -> Recurrence:
     if hasattr(c, "conv_L_cache"):
-        return Recurrence((c.conv_L_cache - 1) * c.hidden_size * ELEMENT_BYTES, 2)
-    if hasattr(c, "linear_num_value_heads"):
-        values = c.linear_num_value_heads * c.linear_value_head_dim
-        channels = values + 2 * c.linear_num_key_heads * c.linear_key_head_dim
-        taps, state = c.linear_conv_kernel_dim, values * c.linear_key_head_dim
+        check_divisible(c.hidden_size, gpus, "convolution channels")
+        return Recurrence((c.conv_L_cache - 1) * c.hidden_size // gpus * ELEMENT_BYTES, 2)
+    if heads := _first(c, "linear_num_value_heads"):
+        groups, size = c.linear_num_key_heads, c.linear_key_head_dim
+        values, taps = heads * c.linear_value_head_dim, c.linear_conv_kernel_dim
     elif heads := _first(c, "mamba_n_heads", "mamba_num_heads"):
+        groups, size = (
+            _first(c, "mamba_n_groups", "n_groups"),
+            _first(c, "mamba_d_state", "ssm_state_size"),
+        )
         values = heads * _first(c, "mamba_d_head", "mamba_head_dim")
-        size = _first(c, "mamba_d_state", "ssm_state_size")
-        channels = values + 2 * _first(c, "mamba_n_groups", "n_groups") * size
-        taps, state = _first(c, "mamba_d_conv", "conv_kernel"), values * size
+        taps = _first(c, "mamba_d_conv", "conv_kernel")
+        # vLLM copies a single group to every GPU.
+        groups = gpus if groups == 1 else groups
     else:
-        raise ValueError(f"the size of the recurrent state of {c.model_type} models is not known")
+        raise UserError(f"the size of the recurrent state of {c.model_type} models is not known")
+    check_divisible(heads, gpus, "recurrent heads")
+    check_divisible(groups, gpus, "groups of recurrent heads")
+    channels = values + 2 * groups * size
     wide = _first(c, "mamba_ssm_dtype", "mamba_ssm_cache_dtype") == "float32"
-    return Recurrence(((taps - 1) * channels + (1 + wide) * state) * ELEMENT_BYTES, 3)
-
-
-def weight_bytes(config: Any) -> int:
-    """An estimate, which takes every matrix of a quantized model's layers to be quantized."""
-    unknown = "the size of this model's weights is not known; give --reserved"
-    bits: float = 8 * ELEMENT_BYTES
-    if quantization := getattr(config, "quantization_config", None):
-        bits = quantization.get("bits") or _WEIGHT_BITS.get(quantization.get("quant_method"), 0)
-        if not bits:
-            raise ValueError(unknown)
-    try:
-        with torch.device("meta"):
-            model = AutoModel.from_config(config, trust_remote_code=False)
-    except (ImportError, ValueError) as error:
-        raise ValueError(unknown) from error
-    embedding = model.get_input_embeddings().weight.numel()
-    rest = sum(weight.numel() for weight in model.parameters()) - embedding
-    copies = 1 if getattr(config, "tie_word_embeddings", False) else 2
-    return math.ceil(rest * bits / 8) + copies * embedding * ELEMENT_BYTES
+    elements = (taps - 1) * channels + (1 + wide) * values * size
+    return Recurrence(elements // gpus * ELEMENT_BYTES, 3)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jinja2
 
+from tq_eval.files import write_utf8
 from tq_eval.names import label
 from tq_eval.report.plots import Plot, fidelity_plot, plots_of
 from tq_eval.results import Results, Run
@@ -37,14 +38,14 @@ def write_page(files: list[Results], path: Path, plot_folder: Path | None) -> No
     page = templates.get_template("page.html").render(
         overview=overview, sections=sections, shown=_SHOWN_ANSWERS, address=_address, label=label
     )
-    path.write_text(page, encoding="utf-8")
     if plot_folder:
         plot_folder.mkdir(parents=True, exist_ok=True)
         named = {overview.name: overview} if overview else {}
         for file, own in zip(files, plots, strict=True):
             named |= {f"{file.path.stem}-{plot.name}": plot for plot in own}
         for name, plot in named.items():
-            (plot_folder / f"{name}.svg").write_text(plot.svg, encoding="utf-8")
+            write_utf8(plot_folder / f"{name}.svg", plot.svg)
+    write_utf8(path, page)
 
 
 def _address(plot: Plot) -> str:

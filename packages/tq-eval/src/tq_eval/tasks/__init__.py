@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from tq_eval.errors import UserError
 from tq_eval.requirements import require
 from tq_eval.tasks import fidelity, needle
 from tq_eval.tasks.job import Job, Material
@@ -34,7 +35,7 @@ def _resolve(name: str, limit: int) -> dict[str, _Task]:
         suite, lengths = (longbench, [limit]) if name.startswith("long") else (ruler, [4096])
         if members := suite.members(name):
             return {m: _Task(functools.partial(suite.jobs, m), lengths, 50) for m in members}
-    raise ValueError(
+    raise UserError(
         f"unknown task {name!r}; choose from {', '.join(_BUILT_IN)}, ruler, ruler_generated, "
         "longbench, or lm-eval's name for one of their tasks, such as niah_single_1"
     )
@@ -45,7 +46,7 @@ def make_jobs(
 ) -> list[Job]:
     """With no `lengths` or `samples`, each task takes its own defaults."""
     if wrong := [length for length in lengths if not MIN_LENGTH <= length <= material.limit]:
-        raise ValueError(
+        raise UserError(
             f"--length must be from {MIN_LENGTH} to {material.limit} for this model, not {wrong[0]}"
         )
     tasks = {key: task for name in names for key, task in _resolve(name, material.limit).items()}

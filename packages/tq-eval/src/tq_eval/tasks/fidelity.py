@@ -7,6 +7,7 @@ import torch
 
 from tq_eval.decoding import divergences
 from tq_eval.engines import Engine
+from tq_eval.errors import UserError
 from tq_eval.files import digest
 from tq_eval.prompts import opening
 from tq_eval.tasks.job import Job, Material, Outcome
@@ -18,7 +19,7 @@ def text_jobs(material: Material, length: int, samples: int) -> Iterator[Job]:
     size = length - len(start)
     ids = material.text_ids(size * samples)
     if len(ids) < size * samples:
-        raise ValueError(
+        raise UserError(
             f"the text has {len(ids):,} tokens, and {samples} of --samples at --length {length} "
             f"need {size * samples:,}; lower either, or give a longer --text"
         )
@@ -45,14 +46,14 @@ def recall_jobs(material: Material, length: int, samples: int) -> Iterator[Job]:
 
 def _job(task: str, material: Material, ids: list[int]) -> Job:
     if 2 * material.scored > len(ids):
-        raise ValueError(f"--scored {material.scored} needs a --length of at least twice that")
+        raise UserError(f"--scored {material.scored} needs a --length of at least twice that")
     context, continuation, name = ids[: -material.scored], ids[-material.scored :], digest(ids)
     reference = material.scratch / f"{name}.pt"
 
     def run(engine: Engine, _: list[int]) -> Iterator[Outcome]:
         log_probs, size = engine.predict(context, continuation)
         if log_probs.isnan().any():
-            raise ValueError("the model's predictions hold NaN")
+            raise UserError("the model's predictions hold NaN")
         if not reference.exists():
             torch.save((log_probs, size), reference)
         exact, exact_size = torch.load(reference)

@@ -6,6 +6,7 @@ from typing import Any
 
 import datasets
 
+from tq_eval.errors import UserError
 from tq_eval.files import numbered_lines, parse_json, read_utf8
 from tq_eval.tasks.job import Job, Material
 from tq_eval.tasks.suites import Rules, data_file, definitions, load_definition, suite_jobs
@@ -27,7 +28,7 @@ def jobs(name: str, material: Material, length: int, samples: int) -> Iterator[J
     config = load_definition("longbench", name)
     subset = config["dataset_name"]
     if config["generation_kwargs"]["max_gen_toks"] > length // 2:
-        raise ValueError(f"{name} needs a longer --length than {length}")
+        raise UserError(f"{name} needs a longer --length than {length}")
     if material.data:
         documents = _read(data_file(material.data, f"{subset}.jsonl"), samples)
         config["custom_dataset"] = lambda **_: {"test": datasets.Dataset.from_list(documents)}
@@ -41,7 +42,7 @@ def _read(path: Path, count: int) -> list[dict[str, Any]]:
         row = parse_json(line, f"{path}, line {number}")
         for field, kind in _FIELDS.items():
             if not isinstance(row, dict) or not isinstance(row.get(field), kind):
-                raise ValueError(f"{path}, line {number}: {field!r} must be a {kind.__name__}")
+                raise UserError(f"{path}, line {number}: {field!r} must be a {kind.__name__}")
         documents.append(
             {
                 "question": row["input"],
@@ -51,5 +52,5 @@ def _read(path: Path, count: int) -> list[dict[str, Any]]:
             }
         )
     if not documents:
-        raise ValueError(f"{path} is empty")
+        raise UserError(f"{path} is empty")
     return documents

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 
 from tq_eval.engines import Engine
+from tq_eval.errors import UserError
 from tq_eval.files import digest
 from tq_eval.tasks.job import Job, Material, Outcome
 
@@ -27,9 +28,9 @@ _SENTENCE_TOKENS = 24
 
 def jobs(material: Material, length: int, samples: int) -> Iterator[Job]:
     if material.needles + material.distractors > len(_KEYS):
-        raise ValueError(f"--needles and --distractors can be at most {len(_KEYS)} together")
+        raise UserError(f"--needles and --distractors can be at most {len(_KEYS)} together")
     if not (hay := material.text_ids(max(length, 1 << 15))):
-        raise ValueError("the text is empty")
+        raise UserError("the text is empty")
     for sample in range(samples):
         yield _job(material, hay, length, sample)
 
@@ -53,7 +54,7 @@ def _job(material: Material, source: list[int], length: int, sample: int) -> Job
     context = before + material.encode(_INSTRUCTION)
     room = length - len(context) - sum(map(len, lines)) - max(map(len, questions)) - _ANSWER_TOKENS
     if room < _MARGIN:
-        raise ValueError(f"{len(keys)} needles and distractors do not fit in --length {length}")
+        raise UserError(f"{len(keys)} needles and distractors do not fit in --length {length}")
     first = random.randrange(len(source))
     hay, used = list(itertools.islice(itertools.cycle(source), first, first + room)), 0
     for depth, line in sorted(zip(depths, lines, strict=True)):

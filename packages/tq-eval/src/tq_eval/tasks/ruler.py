@@ -15,6 +15,7 @@ from unittest import mock
 import nltk
 import numpy as np
 
+from tq_eval.errors import UserError
 from tq_eval.files import parse_json, read_utf8
 from tq_eval.tasks.job import Job, Material
 from tq_eval.tasks.suites import Rules, data_file, definitions, load_definition, quietly, suite_jobs
@@ -35,7 +36,7 @@ def members(name: str) -> list[str]:
 
 def jobs(name: str, material: Material, length: int, samples: int) -> Iterator[Job]:
     if length < MIN_LENGTH:
-        raise ValueError(f"RULER needs a --length of at least {MIN_LENGTH}")
+        raise UserError(f"RULER needs a --length of at least {MIN_LENGTH}")
     # Its import downloads a sentence splitter, which only the essays need.
     with mock.patch("nltk.download"), quietly():
         from lm_eval.tasks.ruler import prepare_niah
@@ -101,10 +102,10 @@ def _haystack(
         path = data_file(material.data, "PaulGrahamEssays.json")
         contents = parse_json(read_utf8(path), path)
         if not isinstance(contents, dict) or not isinstance(contents.get("text"), str):
-            raise ValueError(f'{path} must be an object with the essays under "text"')
+            raise UserError(f'{path} must be an object with the essays under "text"')
         text = contents["text"]
     if len(words := (text or "").split()) < length:
-        raise ValueError(f"the essays have only {len(words)} words; give {length} or more")
+        raise UserError(f"the essays have only {len(words)} words; give {length} or more")
     return words
 
 
@@ -114,7 +115,7 @@ def _questions(module: Any, reader: Any, path: Path) -> Any:
         with mock.patch.object(module, "download_json", return_value=contents):
             return reader.__wrapped__()
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not in its data set's format ({error!r})") from error
+        raise UserError(f"{path} is not in its data set's format ({error!r})") from error
 
 
 def _sentences(text: str) -> list[str]:

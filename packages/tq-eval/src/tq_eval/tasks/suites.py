@@ -13,6 +13,7 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from tq_eval.engines import Engine
+from tq_eval.errors import UserError
 from tq_eval.files import digest
 from tq_eval.harness import TurboQuantLM
 from tq_eval.prompts import render_chat
@@ -61,7 +62,7 @@ def suite_jobs(
                 chat_template=functools.partial(render_chat, material.tokenizer),
             )
     except OSError as error:
-        raise ValueError(
+        raise UserError(
             f"cannot fetch the data of {config['task']} ({error}); with no network, use --data"
         ) from error
 
@@ -82,4 +83,4 @@ def data_file(folder: Path, name: str) -> Path:
     for path in folder / name, folder / "data" / name:
         if path.is_file():
             return path
-    raise ValueError(f"there is no {name} in {folder}")
+    raise UserError(f"there is no {name} in {folder}")
