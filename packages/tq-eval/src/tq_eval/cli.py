@@ -1,6 +1,5 @@
 """The `tq` command. Commands import their work when they run, which keeps `--help` quick."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -90,10 +89,6 @@ def kernels(
     rehearse: Annotated[bool, typer.Option(help="Run every section at a tiny size.")] = False,
 ) -> None:
     """Decode and prefill attention beside the fastest rival, on the GPU if there is one."""
-    import torch
-
-    if rehearse and not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
     from tq_eval.bench.kernels import bench_kernels
 
     if not bench_kernels(json, rehearse):
