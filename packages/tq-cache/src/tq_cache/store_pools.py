@@ -52,7 +52,7 @@ def new_layer(
 def resized(layer: LayerCache, lengths: Sequence[int], pages: int, ring: int) -> LayerCache:
     """The layer with pools of other sizes. Each sequence keeps its newest tokens."""
     changed: dict[str, Any] = {}
-    if len(layer.pages) != pages * len(lengths):
+    if layer.pages.shape[0] != pages * len(lengths):
         changed["pages"] = _unused(layer.pages, pages * len(lengths), *layer.pages.shape[1:])
         old, new = (x.unflatten(0, (-1, len(lengths))) for x in (layer.pages, changed["pages"]))
         _copy_newest(old, new, [pages_for(length) for length in lengths])

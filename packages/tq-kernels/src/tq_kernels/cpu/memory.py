@@ -83,13 +83,13 @@ def rows(tensor: torch.Tensor) -> Rows:
     return Rows(tensor.data_ptr(), token_stride * size, head_stride * size)
 
 
-def _pool_geometry(pool: torch.Tensor, block_tokens: int) -> tuple[int, ...]:
+def _pool(pool: torch.Tensor, block_tokens: int) -> tuple[int, ...]:
     block, head, token = (stride * pool.itemsize for stride in pool.stride()[:3])
-    return block, head, token, block_tokens
+    return pool.data_ptr(), block, head, token, block_tokens
 
 
-def _pool(pool: torch.Tensor, geometry: tuple[int, ...], table: torch.Tensor) -> tuple[int, ...]:
-    return pool.data_ptr(), *geometry, table.data_ptr(), table.stride(0), table.shape[1]
+def _table(table: torch.Tensor) -> tuple[int, ...]:
+    return table.data_ptr(), table.stride(0), table.shape[1]
 
 
 @functools.cache
@@ -99,16 +99,18 @@ def _placement_table(placements: tuple[Placement, ...]) -> tuple[int, NDArray[np
     return table.ctypes.data, table
 
 
-def _side_geometry(codec: Codec, placements: tuple[Placement, ...]) -> tuple[int, ...]:
-    return codec.dim, codec.width, _placement_table(placements)[0], len(placements)
+def _side(codec: Codec, placements: tuple[Placement, ...]) -> Side:
+    return Side(
+        codec.dim,
+        codec.width,
+        codec.mean.data_ptr(),
+        codec.synthesis.data_ptr(),
+        _placement_table(placements)[0],
+        len(placements),
+    )
 
 
-def _side(codec: Codec, geometry: tuple[int, ...]) -> Side:
-    dim, width, placements, segments = geometry
-    return Side(dim, width, codec.mean.data_ptr(), codec.synthesis.data_ptr(), placements, segments)
-
-
-def _geometry(cache: LayerCache) -> tuple[tuple[int, ...], ...]:
+def _describe_cache(cache: LayerCache) -> tuple[Any, ...]:
     size = cache.recent.itemsize
     return (
         (
@@ -118,37 +120,51 @@ def _geometry(cache: LayerCache) -> tuple[tuple[int, ...], ...]:
             size,
             cache.value_offset * size,
         ),
-        _side_geometry(cache.keys, cache.layout.key_placements),
-        _side_geometry(cache.values, cache.layout.value_placements),
-        _pool_geometry(cache.pages, PAGE_TOKENS),
-        _pool_geometry(cache.recent, cache.recent.shape[2]),
-        _pool_geometry(cache.sinks, cache.sinks.shape[2]),
+        _side(cache.keys, cache.layout.key_placements),
+        _side(cache.values, cache.layout.value_placements),
+        _pool(cache.pages, PAGE_TOKENS),
+        _pool(cache.recent, cache.recent.shape[2]),
+        _pool(cache.sinks, cache.sinks.shape[2]),
     )
 
 
-# A cache is frozen and serves many steps. Its tensors' addresses are not remembered, because a
-# tensor's memory can move: sending it to another process moves it to shared memory.
-_geometries: weakref.WeakKeyDictionary[LayerCache, tuple[tuple[int, ...], ...]] = (
+def _describe_batch(batch: Batch) -> tuple[Any, ...]:
+    lengths = batch.query_starts, batch.seq_lens, batch.exact_starts
+    tables = batch.page_table, batch.recent_table, batch.sink_table
+    return (*(tensor.data_ptr() for tensor in lengths), batch.size), *map(_table, tables)
+
+
+def _cache_addresses(cache: LayerCache) -> list[int]:
+    keys, values = cache.keys, cache.values
+    pools = cache.pages, cache.recent, cache.sinks
+    return [
+        x.data_ptr() for x in (*pools, keys.mean, keys.synthesis, values.mean, values.synthesis)
+    ]
+
+
+# Both are frozen, and a cache serves many steps as a batch serves many layers.
+_described: weakref.WeakKeyDictionary[LayerCache | Batch, tuple[Any, ...]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def describe(cache: LayerCache, batch: Batch) -> tuple[Any, ...]:
     """The fields of a `Step`, both `Side`s, and the `Pool`s of pages, recent tokens and sinks."""
-    geometry = _geometries.get(cache) or _geometries.setdefault(cache, _geometry(cache))
-    shape, keys, values, pages, recent, sinks = geometry
-    lengths = (
-        batch.query_starts.data_ptr(),
-        batch.seq_lens.data_ptr(),
-        batch.exact_starts.data_ptr(),
+    # A tensor's memory can move between steps: sending it to another process makes it shared.
+    known, addresses = _described.get(cache), _cache_addresses(cache)
+    if known is None or known[0] != addresses:
+        known = _described[cache] = addresses, *_describe_cache(cache)
+    _, shape, keys, values, pages, recent, sinks = known
+    lengths, page_table, recent_table, sink_table = _described.get(batch) or _described.setdefault(
+        batch, _describe_batch(batch)
     )
     return (
-        (*lengths, batch.size, *shape),
-        _side(cache.keys, keys),
-        _side(cache.values, values),
-        _pool(cache.pages, pages, batch.page_table),
-        _pool(cache.recent, recent, batch.recent_table),
-        _pool(cache.sinks, sinks, batch.sink_table),
+        lengths + shape,
+        keys,
+        values,
+        pages + page_table,
+        recent + recent_table,
+        sinks + sink_table,
     )
 
 
