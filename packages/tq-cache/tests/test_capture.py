@@ -5,7 +5,7 @@ from transformers import AutoConfig, DynamicCache
 
 from tq_cache.hf import TurboQuantCache
 from tq_cache.hf.calibration import calibrated_positions
-from tq_cache.hf.rope import max_positions
+from tq_cache.rope import max_positions
 from tq_cache.sample import calibration_sample
 
 

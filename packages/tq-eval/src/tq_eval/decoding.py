@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from tq_cache.hf.routing import cache_keyword
-
 PREFILL_CHUNK = 512
 
 
@@ -15,6 +13,9 @@ class Decoder:
     """One sequence. `logits` is the float32 prediction after all that has been fed."""
 
     def __init__(self, model: Any, cache: Any) -> None:
+        # This imports Triton, which vLLM's CPU platform must be the first to do.
+        from tq_cache.hf.routing import cache_keyword
+
         self._model, self.cache = model, cache
         self._keyword = cache_keyword(model)
         self.logits = torch.empty(0)

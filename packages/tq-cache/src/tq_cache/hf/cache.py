@@ -15,12 +15,12 @@ from tq_cache.hf.contents import Contents
 from tq_cache.hf.generation import keep_cache_when_rope_switches
 from tq_cache.hf.layers import wrong_model
 from tq_cache.hf.refill import refill_window
-from tq_cache.hf.rope import rope_parameters
 from tq_cache.hf.routing import Attend, Inputs, RoutedCache, install
 from tq_cache.hf.saving import SavedCache, write_cache
 from tq_cache.hf.step import Step
 from tq_cache.hf.survey import Attention, find_decoder, layer_devices
 from tq_cache.presets import get_preset
+from tq_cache.rope import rope_parameters
 from tq_core.storage import StrPath
 
 

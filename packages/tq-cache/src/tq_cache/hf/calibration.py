@@ -15,13 +15,13 @@ from tq_cache.calibration import cached_profile
 from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.codecs import LayerCodecs, fit_codecs
 from tq_cache.hf.replica import replicate
-from tq_cache.hf.rope import max_positions, unscaled_positions
 from tq_cache.hf.routing import Call, UnsupportedError
 from tq_cache.hf.survey import Attention, Offers, input_device, survey, watch
 from tq_cache.hf.weights import decoder_identity, weight_addresses
 from tq_cache.identity import Identity
 from tq_cache.presets import Preset
 from tq_cache.profile import Profile
+from tq_cache.rope import max_positions, unscaled_positions
 from tq_cache.sample import PASSAGE_TOKENS, Encoder, calibration_sample
 from tq_cache.store import saves_memory
 from tq_core.precision import without_autocast

@@ -1,4 +1,4 @@
-"""How far a model's positions reach once its RoPE scaling is counted."""
+"""How far a model's positions reach once the RoPE scaling in its transformers config is counted."""
 
 from typing import Any
 
