@@ -4,13 +4,11 @@ import copy
 
 import pytest
 import torch
-from driving import EVERYTHING, decoded, error, feed, ruin
+from driving import EVERYTHING, decoded, error, feed, ruin, using
 from families import FAMILIES, SLIDING
 from transformers import DynamicCache
 
 from tq_cache.hf import TurboQuantCache
-
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 def usual(model):
@@ -62,7 +60,7 @@ def test_padded_beams_and_speculation_equal_the_usual_caches(make_family, ids, k
         inputs = {"input_ids": prompts[:rows], "attention_mask": mask[:rows], **options}
         inputs |= {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
         cache = TurboQuantCache(model, window=EVERYTHING, skip_layers=skipped)
-        ours, theirs = model.generate(**inputs, past_key_values=cache), model.generate(**inputs)
+        ours, theirs = model.generate(**inputs, **using(model, cache)), model.generate(**inputs)
         assert cache.get_seq_length() == 307
         assert torch.equal(ours.sequences, theirs.sequences)
         assert error(torch.stack(ours.logits), torch.stack(theirs.logits)) < 1e-4
@@ -140,7 +138,7 @@ def test_recurrent_state_is_untouched_copied_counted_and_reset(make_family, ids)
         [c.layers[0].conv_states[0], c.layers[0].recurrent_states[0]] for c in (cache, reference)
     ]
     assert all(map(torch.equal, *states))
-    assert cache.nbytes == cache._stores[None].nbytes + sum(x.nbytes for x in states[0])
+    assert cache.nbytes == cache._contents.stores[None].nbytes + sum(x.nbytes for x in states[0])
     with pytest.raises(ValueError, match="recurrent layer"):
         cache.crop(-1)
     doubled = copy.deepcopy(cache)
@@ -169,7 +167,7 @@ def test_an_interrupted_step_that_cannot_be_undone_is_reported(make_family, ids,
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    model = make_family(kind)
+    model = make_family(kind, max_position_embeddings=1024)
     cache = TurboQuantCache(model)
     first = feed(model, cache, ids[:1])
     with (
@@ -186,8 +184,45 @@ def test_an_interrupted_step_that_cannot_be_undone_is_reported(make_family, ids,
 def test_phi_3_keeps_the_cache_for_a_prompt_beyond_its_original_length(make_model, ids):
     model = make_model("phi3", max_position_embeddings=512, original_max_position_embeddings=256)
     cache = TurboQuantCache(model)
-    model.generate(ids[:1], past_key_values=cache, max_new_tokens=3)
+    model.generate(ids[:1], **using(model, cache), max_new_tokens=3)
     assert cache.get_seq_length() == 402
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_phi_3_fills_the_same_cache_again_when_its_rope_switches(make_model, ids, options):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    limits = {"max_position_embeddings": 512, "original_max_position_embeddings": 128}
+    model = make_model("phi3", hidden_size=128, rope_parameters=rope, **limits)
+    options = options | {
+        "max_new_tokens": 8,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    for window, low, high in (EVERYTHING, 0, 1e-4), (32, 0.002, 0.2):
+        cache = TurboQuantCache(model, window=window)
+        result = model.generate(ids[:1, :125], **using(model, cache), **options)
+        assert cache.get_seq_length() == 132
+        expected = model(result.sequences[:, :-1]).logits[0, -1]
+        assert low <= min(error(beam, expected) for beam in result.logits[-1]) < high
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss", "gemma4_text"])
+@pytest.mark.usefixtures("compress_every_window")
+def test_padding_inside_a_row_takes_up_part_of_a_sliding_window(
+    make_family, ids, kind, monkeypatch
+):
+    """Later turns of a batched chat. The steps carry each window's far edge across the padding."""
+    monkeypatch.setattr("tq_cache.hf.sliding._QUERY_BLOCK", 64)
+    model, mask = make_family(kind), torch.ones_like(ids)
+    mask[0, :20], mask[0, 100:130], mask[1, 150:153], mask[1, 296:299] = 0, 0, 0, 0
+    chunks = ids.split([100, 190, *[1] * 16, 40, 4, *[1] * 6, 44], 1)
+
+    def run(cache):
+        return torch.cat([feed(model, cache, x, mask=mask) for x in chunks], 1)[mask.bool()]
+
+    expected = run(usual(model))
+    assert error(run(TurboQuantCache(model, window=EVERYTHING)), expected) < 1e-4
+    assert error(run(TurboQuantCache(model)), expected) < 0.15
 
 
 @pytest.mark.parametrize(

@@ -3,19 +3,32 @@
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch
 
 import tq_kernels
 from tq_cache.codecs import LayerCodecs
 from tq_cache.presets import Preset
+from tq_cache.store_pools import (
+    Extents,
+    check_extents,
+    copy_tokens,
+    make_batch,
+    new_layer,
+    pages_for,
+    pools_of,
+    resized,
+    selected,
+)
+from tq_core.precision import without_autocast
 from tq_kernels import PAGE_TOKENS, Batch, LayerCache, Scoring
 
 ROLLBACK_TOKENS = 8
 """The ring buffer exceeds the window by this many tokens. After a longer crop, part of the window
 is read from the pages until new tokens have filled it again."""
+
+_MAX_RECORDED_TOKENS = 256
+"""While the past is kept for a crop, the ring buffer grows to roll back up to this many."""
 
 _SPARE_SHARE = 32
 """Pages grow by at least one part in this many, so copying them takes linear time overall."""
@@ -24,13 +37,9 @@ _MOST_SCALE_BYTES = 16
 """Of one token in one KV head, in any preset."""
 
 
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
 def _window_pages(sliding_window: int) -> int:
     """One more than the tokens fill, since a window seldom starts where a page does."""
-    return _pages_for(sliding_window + ROLLBACK_TOKENS) + 1
+    return pages_for(sliding_window + ROLLBACK_TOKENS) + 1
 
 
 def saves_memory(sliding_window: int, token_dim: int, preset: Preset) -> bool:
@@ -43,9 +52,8 @@ def saves_memory(sliding_window: int, token_dim: int, preset: Preset) -> bool:
 class Store:
     """A step is `begin`, then `attend` for each layer, then `commit`.
 
-    An abandoned step leaves every sequence as long as it was. Page `p` of sequence `s` is block
-    `p * sequences + s`, so that growing appends. With a `sliding_window` the pages stop growing
-    once they cover it, and wrap around.
+    An abandoned step leaves every sequence as long as it was. With a `sliding_window` the pages
+    stop growing once they cover it, and wrap around.
     """
 
     def __init__(
@@ -53,9 +61,9 @@ class Store:
     ) -> None:
         self._codecs, self._preset, self._sliding_window = codecs, preset, sliding_window
         self._most_pages = _window_pages(sliding_window) if sliding_window else sys.maxsize
-        self._layers: dict[int, LayerCache] = {}
-        self._batches: dict[tuple[torch.device, bool], Batch] = {}
-        self._pages = 0
+        self.layers: dict[int, LayerCache] = {}
+        self._batches: dict[tuple[torch.device, tuple[int, ...]], Batch] = {}
+        self._pages = self._recorded = 0
         self._counts: list[int] = []
         self._ends: list[int] = []
         self._exact_starts: list[int] = []
@@ -69,23 +77,25 @@ class Store:
     def nbytes(self) -> int:
         """Pages with their spare room, and exact tokens. The codecs are shared and not counted."""
         return sum(
-            pool.nbytes for layer in self._layers.values() for pool in _pools(layer).values()
+            pool.nbytes for layer in self.layers.values() for pool in pools_of(layer).values()
         )
 
     @property
     def _ring_tokens(self) -> int:
-        pages = min(self._pages, self._most_pages)
-        return min(self._preset.window + ROLLBACK_TOKENS, pages * PAGE_TOKENS)
+        rollback = ROLLBACK_TOKENS
+        if self._recorded > rollback:
+            rollback = min(pages_for(self._recorded) * PAGE_TOKENS, _MAX_RECORDED_TOKENS)
+        return min(self._preset.window + rollback, self._pages * PAGE_TOKENS)
 
     def begin(self, counts: Sequence[int], keep_past: bool = False) -> None:
         """Start a step that adds `counts[s]` tokens to sequence `s`.
 
-        With `keep_past`, tokens that leave a sliding window stay until the next `crop`.
+        With `keep_past`, tokens that leave a sliding or exact window stay until the next `crop`.
         """
         if not any(self.lengths):
             self.lengths = [0] * len(counts)
             self._ring_starts, self._page_starts = self.lengths.copy(), self.lengths.copy()
-            self._layers, self._pages = {}, 0
+            self.layers, self._pages = {}, 0
         if len(counts) != len(self.lengths):
             raise ValueError(
                 f"the cache holds {len(self.lengths)} sequences, but the input has {len(counts)}. "
@@ -96,15 +106,18 @@ class Store:
         self._counts, self._batches, self._exact_starts = list(counts), {}, []
         self._ends = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         longest = max(end - first for end, first in zip(self._ends, self._page_starts, strict=True))
-        if (needed := max(1, _pages_for(longest))) > self._pages:
+        if (needed := max(1, pages_for(longest))) > self._pages:
             self._pages = max(needed, self._pages + self._pages // _SPARE_SHARE)
-        if not keep_past:
+        if keep_past:
+            self._recorded += max(counts)
+        else:
             self._shrink()
         self._next_page_starts = self._page_starts_at(self._ends)
         for s, (start, end) in enumerate(zip(self.lengths, self._ends, strict=True)):
             self._exact_starts.append(max(start - self._preset.window + 1, self._ring_starts[s]))
             self._ring_starts[s] = max(self._ring_starts[s], min(start, end - self._ring_tokens))
 
+    @without_autocast()
     def attend(
         self,
         layer: int,
@@ -131,6 +144,29 @@ class Store:
             self.write(layer, key, value)
         return output
 
+    @without_autocast()
+    def attend_sequence(
+        self,
+        layer: int,
+        sequence: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scoring: Scoring,
+    ) -> torch.Tensor:
+        """Attention of one sequence's new tokens, with a `scoring` of its own. Writes nothing."""
+        counts = [count if s == sequence else 0 for s, count in enumerate(self._counts)]
+        cache, batch = self._with_room(layer, key), self._batch(key.device, counts)
+        return tq_kernels.attend(query, key, value, cache, batch, scoring)
+
+    def read(
+        self, layer: int, sequence: int, low: int, high: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Cached keys and values as this step's `attend` sees them. Call it before `write`."""
+        cache = self.layers[layer]
+        batch = self._batch(cache.pages.device, self._counts)
+        return tq_kernels.read(cache, batch, sequence, low, high)
+
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
         """Store the step's tokens. Of a chunk that would wrap around the pages, only its end."""
         cache = self._with_room(layer, key)
@@ -144,8 +180,15 @@ class Store:
 
     def commit(self) -> None:
         self.lengths, self._counts, self._batches = self._ends, [], {}
-        for s, length in enumerate(self.lengths):
-            self._ring_starts[s] = max(self._ring_starts[s], length - self._ring_tokens)
+        self._trim_ring()
+
+    def has_exact_tail(self, tokens: int) -> bool:
+        """Whether the last `tokens` of every sequence are exact."""
+        pairs = zip(self._ring_starts, self.lengths, strict=True)
+        return all(
+            first <= max(length - tokens, min(length, self._preset.sinks))
+            for first, length in pairs
+        )
 
     def can_crop(self, counts: Sequence[int]) -> bool:
         """Whether the pages hold all that the next query would see after such a `crop`."""
@@ -163,80 +206,75 @@ class Store:
 
     def select(self, sequences: Sequence[int]) -> None:
         """Keep the given sequences, in that order; one may be named more than once."""
-        size = len(self.lengths)
-        for number, layer in self._layers.items():
-            index = torch.tensor(sequences, dtype=torch.long, device=layer.pages.device)
-            pools: dict[str, Any] = {
-                name: pool.unflatten(0, (-1, size)).index_select(1, index).flatten(0, 1)
-                for name, pool in _pools(layer).items()
-            }
-            self._layers[number] = replace(layer, **pools)
+        for number, layer in self.layers.items():
+            self.layers[number] = selected(layer, sequences)
         self.lengths, self._ring_starts, self._page_starts = (
             [each[s] for s in sequences]
             for each in (self.lengths, self._ring_starts, self._page_starts)
         )
 
+    def recode(self, codecs: Mapping[int, LayerCodecs]) -> None:
+        """Change to other codecs, between steps. Tokens in pages are decoded and encoded again."""
+        for number, layer in self.layers.items():
+            old, new = (
+                self._with_room(number, layer.recent),
+                self._new_layer(codecs[number], layer.recent),
+            )
+            copy_tokens(old, new, self.extents())
+            self.layers[number] = new
+        self._codecs = codecs
+
+    def extents(self) -> Extents:
+        return Extents(
+            lengths=self.lengths, ring_starts=self._ring_starts, page_starts=self._page_starts
+        )
+
+    def restore(self, extents: Extents, pools: Mapping[int, Sequence[torch.Tensor]]) -> None:
+        """Adopt another store's `extents`, and each layer's pages, recent tokens and sinks."""
+        self.lengths, self._ring_starts = extents["lengths"], extents["ring_starts"]
+        self._page_starts = extents["page_starts"]
+        for number, (pages, recent, sinks) in pools.items():
+            self.layers[number] = self._codecs[number].over(
+                pages, recent, sinks, self._preset.sinks
+            )
+            check_extents(self.layers[number], extents)
+            self._pages = max(self._pages, len(pages) // len(self.lengths))
+        self._trim_ring()
+
     def _page_starts_at(self, lengths: list[int]) -> list[int]:
         return [
-            max(first, (_pages_for(length) - self._pages) * PAGE_TOKENS)
+            max(first, (pages_for(length) - self._pages) * PAGE_TOKENS)
             for first, length in zip(self._page_starts, lengths, strict=True)
         ]
 
     def _shrink(self) -> None:
-        if self._pages > self._most_pages:
-            self._pages = self._most_pages
+        """Give up what was kept only for a crop."""
+        if self._pages > self._most_pages or self._recorded:
+            self._pages, self._recorded = min(self._pages, self._most_pages), 0
             self._page_starts = self._page_starts_at(self.lengths)
-            for number, layer in list(self._layers.items()):
+            self._trim_ring()
+            for number, layer in list(self.layers.items()):
                 self._with_room(number, layer.recent)
 
+    def _trim_ring(self) -> None:
+        for s, length in enumerate(self.lengths):
+            self._ring_starts[s] = max(self._ring_starts[s], length - self._ring_tokens)
+
     def _with_room(self, number: int, like: torch.Tensor) -> LayerCache:
-        size, layer = len(self.lengths), self._layers.get(number)
-        if layer and len(layer.pages) == self._pages * size:
-            return layer
-        codecs = self._codecs[number]
-        heads, dim = like.shape[1], codecs.token_dim
-        pages = like.new_empty(
-            self._pages * size, heads, codecs.layout.page_bytes, dtype=torch.uint8
-        )
-        recent = like.new_empty(size, heads, self._ring_tokens, dim)
-        if layer:
-            self._move_pages(*(pool.unflatten(0, (-1, size)) for pool in (layer.pages, pages)))
-            # A ring grows only while it is as long as the pages, so it has not wrapped around yet.
-            recent[:, :, : layer.recent.shape[2]] = layer.recent
-            layer = replace(layer, pages=pages, recent=recent)
+        if layer := self.layers.get(number):
+            layer = resized(layer, self.lengths, self._pages, self._ring_tokens)
         else:
-            sinks = like.new_empty(size, heads, max(1, self._preset.sinks), dim)
-            layer = codecs.to(like.device).over(pages, recent, sinks, self._preset.sinks)
-        self._layers[number] = layer
+            layer = self._new_layer(self._codecs[number], like)
+        self.layers[number] = layer
         return layer
 
-    def _move_pages(self, old: torch.Tensor, new: torch.Tensor) -> None:
-        """Each sequence's newest pages, between pools of `[pages, sequences, ...]`."""
-        count = min(len(old), len(new))
-        if not any(self._page_starts):
-            new[:count] = old[:count]
-            return
-        for s, length in enumerate(self.lengths):
-            columns = torch.arange(-count, 0, device=old.device) + _pages_for(length)
-            new[columns % len(new), s] = old[columns % len(old), s]
+    def _new_layer(self, codecs: LayerCodecs, like: torch.Tensor) -> LayerCache:
+        sizes = len(self.lengths), self._pages, self._ring_tokens, self._preset.sinks
+        return new_layer(codecs, like, *sizes)
 
     def _batch(self, device: torch.device, counts: list[int]) -> Batch:
         """The step, as if only each sequence's last `counts[s]` tokens were new."""
-        name = device, counts == self._counts
-        if name not in self._batches:
-            size, columns = len(self.lengths), max(1, _pages_for(max(self._ends)))
-            lists = [0, *itertools.accumulate(counts)], self._ends, self._exact_starts
-            starts, lengths, exact = (
-                torch.tensor(x, dtype=torch.int32, device=device) for x in lists
-            )
-            blocks = torch.arange(columns * size, dtype=torch.int32, device=device)
-            if columns > self._pages:
-                blocks %= self._pages * size
-            own = blocks[:size, None]
-            page_table = blocks.view(-1, size).T.contiguous()
-            self._batches[name] = Batch(starts, lengths, exact, page_table, own, own, max(counts))
+        if (name := (device, tuple(counts))) not in self._batches:
+            lengths = counts, self._ends, self._exact_starts
+            self._batches[name] = make_batch(*lengths, self._pages, device)
         return self._batches[name]
-
-
-def _pools(layer: LayerCache) -> dict[str, torch.Tensor]:
-    return {"pages": layer.pages, "recent": layer.recent, "sinks": layer.sinks}

@@ -1,6 +1,7 @@
 """The paper's two algorithms. Neither needs data to set up."""
 
 import math
+from typing import Any
 
 import torch
 from torch.nn.functional import embedding
@@ -69,6 +70,10 @@ class TurboQuantMSE(Quantizer):
         self._levels = _Levels(lloyd_max(self.bits, dim) / math.sqrt(dim), self.bits, dim)
         self._rotation = ROTATIONS[rotation](dim, seed)
 
+    @staticmethod
+    def code_sizes(settings: dict[str, Any]) -> tuple[int, int]:
+        return packed_bytes(settings["dim"], settings["bits"]), 1
+
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scales = norms(x)
         unit = self.map(x / torch.where(scales > 0, scales, 1))
@@ -104,7 +109,13 @@ class TurboQuantProd(Quantizer):
         super().__init__(dim, bits=self.bits, seed=seed, rotation=rotation)
         self._coarse = TurboQuantMSE(dim, bits - 1, seed, rotation=rotation) if bits > 1 else None
         self._sketch = Constant(random_sketch(dim, seed))
-        self._signs = _Levels(torch.tensor([-1.0, 1.0], device="cpu") * qjl_gain(dim), 1, dim)
+        signs = torch.tensor([-1, 1], dtype=torch.float32, device="cpu")
+        self._signs = _Levels(signs * qjl_gain(dim), 1, dim)
+
+    @staticmethod
+    def code_sizes(settings: dict[str, Any]) -> tuple[int, int]:
+        dim, bits = settings["dim"], settings["bits"]
+        return packed_bytes(dim, bits - 1) + packed_bytes(dim, 1), 2 if bits > 1 else 1
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         packed, scales = [], []

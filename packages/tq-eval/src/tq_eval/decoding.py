@@ -1,6 +1,5 @@
 """Drive a model through a cache the way a server does: prefill in chunks, then token by token."""
 
-import inspect
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +13,11 @@ class Decoder:
     """One sequence. `logits` is the float32 prediction after all that has been fed."""
 
     def __init__(self, model: Any, cache: Any) -> None:
+        # This imports Triton, which vLLM's CPU platform must be the first to do.
+        from tq_cache.hf.routing import cache_keyword
+
         self._model, self.cache = model, cache
-        parameters = inspect.signature(model.forward).parameters
-        self._keyword = "cache" if "cache" in parameters else "past_key_values"
+        self._keyword = cache_keyword(model)
         self.logits = torch.empty(0)
 
     @torch.no_grad()

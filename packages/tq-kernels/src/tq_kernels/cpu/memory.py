@@ -134,6 +134,14 @@ def _describe_batch(batch: Batch) -> tuple[Any, ...]:
     return (*(tensor.data_ptr() for tensor in lengths), batch.size), *map(_table, tables)
 
 
+def _cache_addresses(cache: LayerCache) -> list[int]:
+    keys, values = cache.keys, cache.values
+    pools = cache.pages, cache.recent, cache.sinks
+    return [
+        x.data_ptr() for x in (*pools, keys.mean, keys.synthesis, values.mean, values.synthesis)
+    ]
+
+
 # Both are frozen, and a cache serves many steps as a batch serves many layers.
 _described: weakref.WeakKeyDictionary[LayerCache | Batch, tuple[Any, ...]] = (
     weakref.WeakKeyDictionary()
@@ -142,9 +150,11 @@ _described: weakref.WeakKeyDictionary[LayerCache | Batch, tuple[Any, ...]] = (
 
 def describe(cache: LayerCache, batch: Batch) -> tuple[Any, ...]:
     """The fields of a `Step`, both `Side`s, and the `Pool`s of pages, recent tokens and sinks."""
-    shape, keys, values, pages, recent, sinks = _described.get(cache) or _described.setdefault(
-        cache, _describe_cache(cache)
-    )
+    # A tensor's memory can move between steps: sending it to another process makes it shared.
+    known, addresses = _described.get(cache), _cache_addresses(cache)
+    if known is None or known[0] != addresses:
+        known = _described[cache] = addresses, *_describe_cache(cache)
+    _, shape, keys, values, pages, recent, sinks = known
     lengths, page_table, recent_table, sink_table = _described.get(batch) or _described.setdefault(
         batch, _describe_batch(batch)
     )
