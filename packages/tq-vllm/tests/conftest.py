@@ -1,10 +1,10 @@
 """The real engine runs in this process: on the CPU, or with TQ_TEST_GPU=1 on the GPU."""
 
-import contextlib
 import gc
 import os
 
 import pytest
+from families import save_checkpoint
 
 import tq_vllm
 
@@ -25,35 +25,10 @@ def user_environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def save_model(tmp_path_factory):
-    """Tiny random checkpoints, with weights large enough for attention to matter.
+    """`families.save_checkpoint`, into a new folder."""
 
-    `adjust` may change the model before it is saved. A setting of `...` removes a default.
-    """
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    def save(kind="llama", adjust=None, **settings):
-        defaults = {
-            "vocab_size": 256,
-            "hidden_size": 64,
-            "intermediate_size": 64,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-            "head_dim": 64,
-            "max_position_embeddings": 1024,
-            "initializer_range": 0.1,
-            "pad_token_id": 0,
-        }
-        torch.manual_seed(0)
-        folder = tmp_path_factory.mktemp(kind)
-        settings = {name: x for name, x in (defaults | settings).items() if x is not ...}
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
-        if adjust:
-            with torch.no_grad():
-                adjust(model)
-        model.save_pretrained(folder)
-        return str(folder)
+    def save(kind="llama", **settings):
+        return save_checkpoint(tmp_path_factory.mktemp(kind), kind, **settings)
 
     return save
 
@@ -104,10 +79,8 @@ def steps_in_flight(monkeypatch):
 @pytest.fixture(scope="session")
 def engine():
     """A context manager for an `LLM`. Keywords that are not vLLM's are given as `turboquant`."""
-    from vllm import LLM
-    from vllm.distributed import cleanup_dist_env_and_memory
+    from driving import running_engine
 
-    @contextlib.contextmanager
     def start(model, turboquant=None, **arguments):
         defaults = {
             "kv_cache_dtype": "tq4",
@@ -120,10 +93,6 @@ def engine():
             "disable_log_stats": False,
             "additional_config": {"turboquant": turboquant or {}},
         }
-        with contextlib.ExitStack() as stack:
-            stack.callback(cleanup_dist_env_and_memory)
-            llm = LLM(model, **defaults | arguments)
-            stack.callback(llm.llm_engine.engine_core.shutdown)
-            yield llm
+        return running_engine(model, **defaults | arguments)
 
     return start

@@ -1,10 +1,12 @@
 """Running an engine, and holding what it computes to transformers."""
 
+import contextlib
 import os
 import random
 
 import torch
-from vllm import SamplingParams
+from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
 
 ON_GPU = os.environ.get("TQ_TEST_GPU") == "1"
 VOCABULARY = 256
@@ -15,12 +17,25 @@ STEPS = 6
 QUANTIZATION = 0.12
 
 
+@contextlib.contextmanager
+def running_engine(model, **arguments):
+    with contextlib.ExitStack() as stack:
+        stack.callback(cleanup_dist_env_and_memory)
+        llm = LLM(model, **arguments)
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        yield llm
+
+
 def tokens(count, seed):
     return random.Random(seed).choices(range(1, VOCABULARY), k=count)
 
 
+def greedy(steps, logprobs=VOCABULARY):
+    return SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, logprobs=logprobs)
+
+
 def generate(llm, prompts, steps=STEPS, logprobs=VOCABULARY, **more):
-    sampling = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, logprobs=logprobs)
+    sampling = greedy(steps, logprobs)
     return llm.generate(
         [{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False, **more
     )
@@ -40,11 +55,26 @@ def distance(request, reference, cache=None):
             output = reference(torch.tensor([part]), cache=cache)
             logits.append(output.logits[0, -1])
             cache = output.cache
-    return (torch.stack(logits).log_softmax(-1) - distributions(request)).square().mean().sqrt()
+    error = (torch.stack(logits).log_softmax(-1) - distributions(request)).square().mean().sqrt()
+    # `max` over several requests would pass over a NaN.
+    return error.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def engine_core(llm):
+    return llm.llm_engine.engine_core.engine_core
 
 
 def scheduler(llm):
-    return llm.llm_engine.engine_core.engine_core.scheduler
+    return engine_core(llm).scheduler
+
+
+def model_runner(llm):
+    return engine_core(llm).model_executor.driver_worker.model_runner
+
+
+def num_blocks(llm):
+    """An extensible cache's tensors have more rows than this, with no memory behind them."""
+    return scheduler(llm).kv_cache_manager.block_pool.num_gpu_blocks
 
 
 def assert_no_leak(llm):
@@ -64,7 +94,7 @@ def layers(llm):
 def fill_pool(llm, byte):
     """Every block of every group. 0xFF is NaN in any float type."""
     pool = layers(llm)["model.layers.0.self_attn.attn"].kv_cache
-    pool.as_strided((len(pool) * pool.stride(0),), (1,), 0).fill_(byte)
+    pool.as_strided((num_blocks(llm) * pool.stride(0),), (1,), 0).fill_(byte)
 
 
 @torch.inference_mode()
@@ -72,4 +102,4 @@ def ruin_pages(llm):
     """Zero the leading half of every cached page, in every compressed layer."""
     for layer in layers(llm).values():
         if getattr(layer, "kv_cache_dtype", "").startswith("tq"):
-            layer.kv_cache[..., : layer.kv_cache.shape[-2] // 2, :].zero_()
+            layer.kv_cache[: num_blocks(llm), ..., : layer.kv_cache.shape[-2] // 2, :].zero_()

@@ -1,4 +1,4 @@
-"""Tiny random models of each family: transformers' name for it, and `save_model`'s settings."""
+"""Tiny random models of each family: transformers' name for it, and `save_checkpoint`'s settings."""
 
 DERIVED_HEADS = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": ...}
 SLIDING_THEN_FULL = {"sliding_window": 200, "layer_types": ["sliding_attention", "full_attention"]}
@@ -106,3 +106,34 @@ FAMILIES = {
         },
     ),
 }
+
+
+def save_checkpoint(folder, kind="llama", adjust=None, **settings):
+    """Save a tiny random model, with weights large enough for attention to matter.
+
+    `adjust` may change the model before it is saved. A setting of `...` removes a default.
+    """
+    # These import Triton, which must wait until a conftest.py has chosen how kernels are run.
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    defaults = {
+        "vocab_size": 256,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.1,
+        "pad_token_id": 0,
+    }
+    torch.manual_seed(0)
+    settings = {name: x for name, x in (defaults | settings).items() if x is not ...}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))
+    if adjust:
+        with torch.no_grad():
+            adjust(model)
+    model.save_pretrained(folder)
+    return str(folder)

@@ -23,8 +23,6 @@ from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.worker.workspace import init_workspace_manager, lock_workspace
 
-from tq_vllm.compressor import Compressor
-
 
 def eagle_head(folder):
     weights = load_file(f"{folder}/model.safetensors")
@@ -67,7 +65,8 @@ def test_speculation_rolls_back_rejected_tokens(engine, save_model, family, meth
 def test_the_largest_steps_run_after_the_workspace_is_locked(engine, tiny, reference):
     speculation = {"method": "draft_model", "model": tiny, "num_speculative_tokens": 7}
     with engine(tiny, speculative_config=speculation, max_num_seqs=3) as llm:
-        ON_GPU or init_workspace_manager(torch.device("cpu"))
+        if not ON_GPU:
+            init_workspace_manager(torch.device("cpu"))
         lock_workspace()
         (longest,) = generate(llm, [tokens(1022, 0)], steps=2)
         fullest = generate(llm, [tokens(100, seed) for seed in range(3)], steps=9)
@@ -168,39 +167,17 @@ def test_offloaded_pages_come_back_with_their_sinks(engine, save_model):
         assert distance(second, reference) < QUANTIZATION
 
 
-def test_a_step_can_be_replayed_with_other_requests(engine, tiny, reference, monkeypatch):
-    """As a CUDA graph would: a decode step's batches are those of the first step of its shape."""
-    captured, replays, usual = {}, [], Compressor.parts
-
-    def parts(self):
-        fresh = usual(self)
-        if not fresh or not all(part.decodes for part in fresh):
-            return fresh
-        shape = (
-            self.layer.number,
-            fresh[0].batch.size,
-            fresh[0].rows.stop,
-            fresh[0].batch.max_query_len,
-        )
-        replays.extend([shape[-1]] * (shape in captured))
-        return captured.setdefault(shape, fresh)
-
-    monkeypatch.setattr(Compressor, "parts", parts)
-    speculation = {"method": "draft_model", "model": tiny, "num_speculative_tokens": 3}
-    with engine(tiny, speculative_config=speculation, block_size=128) as llm:
-        for lengths in (5, 60), (380, 250):
-            requests = generate(llm, [tokens(n, seed=n) for n in lengths], steps=9)
-            assert max(distance(request, reference) for request in requests) < QUANTIZATION
-    assert ON_GPU or 4 in replays
-
-
 @pytest.mark.parametrize("family", ["mla", "shared-kv"])
-def test_torch_compile_traces_around_the_cache(engine, save_model, family):
+def test_torch_compile_traces_around_the_cache(engine, save_model, monkeypatch, family):
+    # On a GPU, vLLM would otherwise load what an earlier run compiled, and trace nothing.
+    monkeypatch.setenv("VLLM_DISABLE_COMPILE_CACHE", "1")
     kind, settings = FAMILIES[family]
     folder, graphs = save_model(kind, **settings), torch._dynamo.utils.counters["stats"]
     before = graphs["unique_graphs"]
-    compiled = {} if ON_GPU else {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager"}
+    compiled = (
+        {"mode": "VLLM_COMPILE"} if ON_GPU else {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager"}
+    )
     with engine(folder, compilation_config=compiled, long_prefill_token_threshold=200) as llm:
         (request,) = generate(llm, [tokens(300, 0)], steps=3)
-    assert ON_GPU or graphs["unique_graphs"] > before
+    assert graphs["unique_graphs"] > before
     assert 1e-3 < distance(request, AutoModelForCausalLM.from_pretrained(folder)) < QUANTIZATION

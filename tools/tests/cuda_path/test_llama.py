@@ -1,0 +1,45 @@
+"""A Llama through vLLM's CUDA worker and the compiled kernels, against transformers."""
+
+import pytest
+import scenarios
+
+
+class TestDefaults:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def started(cls, engine):
+        with engine("llama", {}) as started:
+            yield started
+
+    @pytest.fixture
+    def llm(self, started):
+        scenarios.poison_cache(started[0])
+        return started[0]
+
+    @pytest.fixture
+    def reference(self, started):
+        return started[1]
+
+    def test_the_engine_has_the_defaults_of_a_gpu(self, llm):
+        scenarios.assert_cuda_defaults(llm)
+
+    def test_a_chunked_prompt_and_a_prefix_hit(self, llm, reference):
+        scenarios.check_chunked_prompt_and_prefix_hit(llm, reference)
+
+    def test_mixed_batches(self, llm, reference):
+        scenarios.check_mixed_batches(llm, reference)
+
+    def test_hits_on_a_block_that_a_decode_completes_in_the_same_step(self, llm, reference):
+        # A hit leaves at least a window of tokens. The longer prompt takes the prefill engine.
+        scenarios.check_hit_on_block_completed_in_same_step(llm, reference, tokens_left=(32, 130))
+
+    def test_ruined_pages_are_noticed_in_a_replay(self, llm, reference):
+        scenarios.check_that_replays_read_the_pages(llm, reference)
+
+
+def test_with_a_window_of_one_a_single_token_reads_what_the_same_step_wrote(engine):
+    options = {"turboquant": {"window": 1}}
+    with engine("llama", {}, additional_config=options) as (llm, reference):
+        scenarios.poison_cache(llm)
+        scenarios.check_hit_on_block_completed_in_same_step(llm, reference, tokens_left=(1,))
+        scenarios.check_hit_on_block_completed_in_same_step(llm, reference, tokens_left=(1, 3))
