@@ -15,10 +15,13 @@ Each module stands in for one thing that is missing, and says why for every name
 - `loopback`: refuses all network access beyond this machine.
 """
 
+import atexit
 import functools
 import importlib
 import os
+import shutil
 import sys
+import tempfile
 
 _ENVIRONMENT = {
     # vLLM accepts a missing Triton driver only when it is told that no device is visible.
@@ -27,9 +30,12 @@ _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     # FlashInfer's sampler is CUDA code that is compiled at first use.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    # A compiled model from the harness must not be found by a later run on a GPU.
+    # Pieces of a model that were only traced cannot be saved.
     "VLLM_DISABLE_COMPILE_CACHE": "1",
 }
+
+_CACHE_VARIABLES = "VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "TQ_CACHE_DIR"
+"""These point to a temporary folder, so that a later run on a GPU finds nothing from this one."""
 
 _MODULES = "loopback", "driver", "runtime", "graphs", "triton_kernels", "cuda_kernels", "startup"
 """In the order of installation. Importing one may need those before it to be installed."""
@@ -43,6 +49,8 @@ def install() -> None:
     for name in "TQ_VLLM_CPU", "TRITON_INTERPRET":
         if os.environ.get(name) == "1":
             raise RuntimeError(f"{name}=1 bypasses the CUDA path; unset it")
-    os.environ.update(_ENVIRONMENT)
+    folder = tempfile.mkdtemp(prefix="cuda-path-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    os.environ.update(_ENVIRONMENT | dict.fromkeys(_CACHE_VARIABLES, folder))
     for name in _MODULES:
         importlib.import_module(f"cuda_path.{name}").install()

@@ -32,10 +32,11 @@ class Graph:
     """Stands in for `torch.cuda.CUDAGraph`."""
 
     capturing: ClassVar["Graph | None"] = None
+    replays: ClassVar[int] = 0
+    """Of all graphs in this process."""
 
     def __init__(self, keep_graph: bool = False) -> None:
         self.work: list[Callable[[], object]] = []
-        self.replays = 0
 
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
         if Graph.capturing is not None:
@@ -49,7 +50,7 @@ class Graph:
         Graph.capturing = None
 
     def replay(self) -> None:
-        self.replays += 1
+        Graph.replays += 1
         with torch.inference_mode():
             for work in self.work:
                 work()

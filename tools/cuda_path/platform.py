@@ -14,6 +14,23 @@ class HostCudaPlatform(NonNvmlCudaPlatform):
     dist_backend = "gloo"
 
     @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        """Activations and other small layers run in PyTorch, as they do in a compiled model.
+
+        In a model that vLLM does not compile, they would be CUDA kernels.
+        """
+        super().check_and_update_config(vllm_config)
+        vllm_config.compilation_config.custom_ops = ["none"]
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: Any) -> Any:
+        """The same goes for norms and rotary embeddings."""
+        # vLLM's configuration classes cannot be imported until there is a platform.
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        return IrOpPriorityConfig.with_default(["native"])
+
+    @classmethod
     def device_count(cls) -> int:
         return 1
 

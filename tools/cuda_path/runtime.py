@@ -12,7 +12,11 @@ from cuda_path.patching import do_nothing, replace
 
 @dataclass
 class DeviceProperties:
-    """An H100 with little memory. vLLM keeps 1 GiB free, and the KV cache gets the rest."""
+    """An H100 with little memory.
+
+    vLLM keeps 1 GiB free and gives the rest to the KV cache. With much less, it would skip the
+    warm-up steps that need cache blocks.
+    """
 
     name: str = "NVIDIA H100 80GB HBM3"
     major: int = 9
@@ -20,7 +24,7 @@ class DeviceProperties:
     multi_processor_count: int = 132
     shared_memory_per_block_optin: int = 227 << 10
     is_integrated: bool = False
-    total_memory: int = (1 << 30) + (64 << 20)
+    total_memory: int = 1280 << 20
 
 
 properties = DeviceProperties()

@@ -1,6 +1,5 @@
 """The steps of an engine's start-up that name a CUDA device, or need one, or need a network."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -59,9 +58,9 @@ def _prefill_with_flash_attention() -> None:
     """TurboQuant picks it for tensors on a CUDA device. Asking for it rules out a fallback too."""
     load_general_plugins()
     from tq_vllm import engines
+    from tq_vllm.config import prefill_engine
 
-    usual = engines.prefill_engine
-    replace(engines, prefill_engine=lambda config: usual(config) or "FlashAttention")
+    replace(engines, prefill_engine=lambda config: prefill_engine(config) or "FlashAttention")
 
 
 def install() -> None:

@@ -55,13 +55,9 @@ def _interpreted_language() -> Iterator[None]:
 
 
 def _interpret(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    def grid_from_copy(arguments: dict[str, Any]) -> Any:
-        """Some of vLLM's grid functions change their argument, which the interpreter reuses."""
-        return grid(dict(arguments)) if callable(grid) else grid
-
     with _interpreted_language():
         function = _interpretable(kernel.fn)
-        interpreter.GridExecutor(function, kernel.arg_names, grid_from_copy)(*args, **kwargs)
+        interpreter.GridExecutor(function, kernel.arg_names, grid)(*args, **kwargs)
 
 
 def _interpret_foreign_kernels() -> None:
@@ -70,27 +66,49 @@ def _interpret_foreign_kernels() -> None:
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if kernel.fn.__module__.startswith("tq_"):
             return compile_and_run(kernel, *args, grid=grid, warmup=warmup, **kwargs)
-        if not warmup:
-            graphs.submit(functools.partial(_interpret, kernel, grid, args, kwargs))
+        if warmup:
+            return None
+        if callable(grid):
+            # As for a compiled kernel, the grid is computed once and from the caller's arguments.
+            defaults = {param.name: param.default for param in kernel.params}
+            grid = grid(defaults | dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+        graphs.submit(functools.partial(_interpret, kernel, tuple(grid), args, kwargs))
         return None
 
     replace(JITFunction, run=run)
 
 
-def _round_to_bfloat16() -> None:
-    """The interpreter truncates where a GPU rounds to nearest, and casts only from float32."""
-    usual_cast = interpreter.InterpreterBuilder.cast_impl
+def _widen(handle: Any) -> Any:
+    """The interpreter keeps bfloat16 as 16-bit integers. This gives those as float32."""
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    floats = torch.tensor(handle.data).view(torch.bfloat16).float()
+    return interpreter.TensorHandle(floats.numpy(), tl.float32)
+
+
+def _round_to_bfloat16(handle: Any) -> Any:
+    bits = torch.tensor(handle.data).bfloat16().view(torch.uint16)
+    return interpreter.TensorHandle(bits.numpy(), tl.bfloat16)
+
+
+def _teach_interpreter_bfloat16() -> None:
+    """It truncates where a GPU rounds to nearest, and does arithmetic on the bits as integers."""
+    builder_class = interpreter.InterpreterBuilder
+    usual_cast, usual_binary = builder_class.cast_impl, builder_class.binary_op
 
     def cast(builder: Any, source: Any, target: Any) -> Any:
-        if source.dtype.scalar == tl.bfloat16:
-            floats = torch.tensor(source.data).view(torch.bfloat16).float()
-            source = interpreter.TensorHandle(floats.numpy(), tl.float32)
-        if target.scalar != tl.bfloat16:
-            return usual_cast(builder, source, target)
-        bits = torch.tensor(source.data).bfloat16().view(torch.uint16)
-        return interpreter.TensorHandle(bits.numpy(), tl.bfloat16)
+        if target.scalar == tl.bfloat16:
+            return _round_to_bfloat16(_widen(source))
+        return usual_cast(builder, _widen(source), target)
 
-    replace(interpreter.InterpreterBuilder, cast_impl=cast)
+    def binary(builder: Any, left: Any, right: Any, operation: Any) -> Any:
+        result = usual_binary(builder, _widen(left), _widen(right), operation)
+        is_comparison = result.data.dtype == bool
+        if left.dtype.scalar == tl.bfloat16 and not is_comparison:
+            return _round_to_bfloat16(result)
+        return result
+
+    replace(builder_class, cast_impl=cast, binary_op=binary)
 
 
 def _emulate_our_kernels() -> None:
@@ -107,4 +125,4 @@ def _emulate_our_kernels() -> None:
 def install() -> None:
     _emulate_our_kernels()
     _interpret_foreign_kernels()
-    _round_to_bfloat16()
+    _teach_interpreter_bfloat16()

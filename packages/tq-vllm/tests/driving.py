@@ -102,4 +102,4 @@ def ruin_pages(llm):
     """Zero the leading half of every cached page, in every compressed layer."""
     for layer in layers(llm).values():
         if getattr(layer, "kv_cache_dtype", "").startswith("tq"):
-            layer.kv_cache[: num_blocks(llm), ..., : layer.kv_cache.shape[-2] // 2, :].zero_()
+            layer.kv_cache[..., : layer.kv_cache.shape[-2] // 2, :].zero_()

@@ -1,4 +1,4 @@
-"""Tiny random models of each family: transformers' name for it, and `save_checkpoint`'s settings."""
+"""Tiny random models of each family: transformers' name, and `save_checkpoint`'s settings."""
 
 DERIVED_HEADS = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": ...}
 SLIDING_THEN_FULL = {"sliding_window": 200, "layer_types": ["sliding_attention", "full_attention"]}

@@ -17,12 +17,13 @@ from driving import (
     generate,
     greedy,
     model_runner,
-    ruin_pages,
     running_engine,
     scheduler,
     tokens,
 )
 from vllm.config import CUDAGraphMode
+
+from cuda_path.pages import zero_running_pages
 
 
 def default_engine(model, **arguments):
@@ -146,7 +147,7 @@ def check_that_replays_read_the_pages(llm, reference):
         while not (outputs := engine.step()):
             pass
         assert_close(outputs, reference)
-        ruin_pages(llm)
+        zero_running_pages(llm)
         with counting_replays(llm) as replays:
             (request,) = finish_requests(llm)
     assert replays["full"] > 0

@@ -15,19 +15,11 @@ pytest.register_assert_rewrite("driving", "scenarios")
 cuda_path.install()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_caches(tmp_path_factory):
-    """Every run calibrates anew, and leaves nothing where a real engine would look."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name in "TQ_CACHE_DIR", "VLLM_CACHE_ROOT":
-            patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
-        yield
-
-
 @pytest.fixture(autouse=True)
 def nothing_tries_to_leave_loopback():
+    refused = loopback.refused
     yield
-    assert loopback.refused == []
+    assert refused == []
 
 
 @pytest.fixture(scope="session")
@@ -39,9 +31,11 @@ def engine(tmp_path_factory):
     from transformers import AutoModelForCausalLM
 
     @contextlib.contextmanager
-    def start(kind, settings, **arguments):
+    def start(kind, settings, edit_checkpoint=None, **arguments):
         folder = save_checkpoint(tmp_path_factory.mktemp(kind), kind, dtype="bfloat16", **settings)
         reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        if edit_checkpoint:
+            edit_checkpoint(folder)
         # Start-up runs the largest steps that these limits allow, and emulation is slow.
         limits = {"max_num_seqs": 4, "max_num_batched_tokens": 192}
         with default_engine(folder, **limits | arguments) as llm:

@@ -38,8 +38,13 @@ class TestDefaults:
 
 
 def test_with_a_window_of_one_a_single_token_reads_what_the_same_step_wrote(engine):
-    options = {"turboquant": {"window": 1}}
-    with engine("llama", {}, additional_config=options) as (llm, reference):
+    """This engine also starts the other way: it measures its graphs on a cache that it discards."""
+    arguments = {
+        "additional_config": {"turboquant": {"window": 1}},
+        "enable_extensible_kv_cache": False,
+        "gpu_memory_utilization": 0.05,
+    }
+    with engine("llama", {}, **arguments) as (llm, reference):
         scenarios.poison_cache(llm)
         scenarios.check_hit_on_block_completed_in_same_step(llm, reference, tokens_left=(1,))
         scenarios.check_hit_on_block_completed_in_same_step(llm, reference, tokens_left=(1, 3))
