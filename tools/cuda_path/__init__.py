@@ -13,6 +13,8 @@ Each module stands in for one thing that is missing, and says why for every name
 - `cuda_kernels`: the CUDA kernels in vLLM's wheel.
 - `platform` and `startup`: the places where vLLM names a CUDA device or tunes for one.
 - `loopback`: refuses all network access beyond this machine.
+
+`rehearse` runs a real model in the harness, and `pages` serves negative controls.
 """
 
 import atexit

@@ -91,10 +91,10 @@ def layers(llm):
 
 
 @torch.inference_mode()
-def fill_pool(llm, byte):
-    """Every block of every group. 0xFF is NaN in any float type."""
+def fill_pool(llm, byte, blocks=slice(None)):
+    """Fill whole blocks, whichever group uses them. 0xFF is NaN in any float type."""
     pool = layers(llm)["model.layers.0.self_attn.attn"].kv_cache
-    pool.as_strided((num_blocks(llm) * pool.stride(0),), (1,), 0).fill_(byte)
+    pool.as_strided((num_blocks(llm), pool.stride(0)), (pool.stride(0), 1), 0)[blocks] = byte
 
 
 @torch.inference_mode()

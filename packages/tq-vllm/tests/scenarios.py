@@ -61,10 +61,25 @@ def counting_replays(llm):
         yield counts
 
 
-def poison_cache(llm):
-    """Afterwards, a kernel that reads a token before it is written computes NaN."""
+@contextlib.contextmanager
+def poisoned_cache(llm):
+    """Within this, a kernel that reads a token before it is written computes NaN.
+
+    vLLM zeroes a block when it hands it out for pages, so such blocks are poisoned again. One token
+    that is read as zeros would move the log-probabilities less than quantization does.
+    """
     assert llm.reset_prefix_cache()
     fill_pool(llm, 0xFF)
+    with contextlib.ExitStack() as stack:
+        if zeroer := model_runner(llm).kv_block_zeroer:
+            usual = zeroer.zero_block_ids
+
+            def zero_then_poison(blocks):
+                usual(blocks)
+                fill_pool(llm, 0xFF, blocks)
+
+            stack.enter_context(mock.patch.object(zeroer, "zero_block_ids", zero_then_poison))
+        yield
 
 
 def assert_close(requests, reference):

@@ -2,6 +2,9 @@
 
 import pytest
 import scenarios
+from driving import greedy, tokens
+
+from cuda_path.pages import running_pages
 
 
 class TestDefaults:
@@ -13,8 +16,8 @@ class TestDefaults:
 
     @pytest.fixture
     def llm(self, started):
-        scenarios.poison_cache(started[0])
-        return started[0]
+        with scenarios.poisoned_cache(started[0]):
+            yield started[0]
 
     @pytest.fixture
     def reference(self, started):
@@ -22,6 +25,13 @@ class TestDefaults:
 
     def test_the_engine_has_the_defaults_of_a_gpu(self, llm):
         scenarios.assert_cuda_defaults(llm)
+
+    def test_the_poison_outlasts_the_allocation_of_a_page(self, llm):
+        llm.llm_engine.add_request("short", {"prompt_token_ids": tokens(3, seed=0)}, greedy(3))
+        llm.llm_engine.step()
+        shares = [(pool[blocks] == 0xFF).float().mean() for pool, blocks in running_pages(llm)]
+        scenarios.finish_requests(llm)
+        assert min(shares) > 0.9
 
     def test_a_chunked_prompt_and_a_prefix_hit(self, llm, reference):
         scenarios.check_chunked_prompt_and_prefix_hit(llm, reference)
@@ -44,7 +54,6 @@ def test_with_a_window_of_one_a_single_token_reads_what_the_same_step_wrote(engi
         "enable_extensible_kv_cache": False,
         "gpu_memory_utilization": 0.05,
     }
-    with engine("llama", {}, **arguments) as (llm, reference):
-        scenarios.poison_cache(llm)
+    with engine("llama", {}, **arguments) as (llm, reference), scenarios.poisoned_cache(llm):
         scenarios.check_hit_on_block_completed_in_same_step(llm, reference, tokens_left=(1,))
         scenarios.check_hit_on_block_completed_in_same_step(llm, reference, tokens_left=(1, 3))

@@ -13,9 +13,8 @@ HEAD_SIZES = {
 
 
 def test_mla(engine):
-    with engine("deepseek_v3", MLA | HEAD_SIZES) as (llm, reference):
+    with engine("deepseek_v3", MLA | HEAD_SIZES) as (llm, reference), scenarios.poisoned_cache(llm):
         scenarios.assert_cuda_defaults(llm)
-        scenarios.poison_cache(llm)
         scenarios.check_chunked_prompt_and_prefix_hit(llm, reference)
         scenarios.check_mixed_batches(llm, reference)
         scenarios.check_that_replays_read_the_pages(llm, reference)
