@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from kernel_budget.cycles import Route, pipe_cycles, serial_cycles
 from kernel_budget.machine_code import MachineCode
+from tq_kernels.gpu.tuning import shared_bytes
 
 MULTIPROCESSORS = 132
 CYCLES_PER_US = 1755
@@ -26,9 +27,6 @@ LAUNCH_GAP_US = 1.0
 """Between two kernels of a CUDA graph."""
 FLASH_ATTENTION_FIXED_US = 5.0
 """The rival is modelled as this plus its bytes at the full rate of DRAM."""
-
-SHARED_KIB = {80: 164, 89: 100, 90: 228, 100: 228, 120: 100}
-"""Of a multiprocessor. Each resident block takes one more for itself."""
 
 _SCHEDULERS = 4
 _REGISTERS_PER_SCHEDULER = 16384
@@ -61,7 +59,7 @@ class Estimate(NamedTuple):
 def resident_blocks(code: MachineCode, arch: int) -> int:
     """How many blocks a multiprocessor holds at once."""
     warps = _SCHEDULERS * (_REGISTERS_PER_SCHEDULER // (32 * 8 * math.ceil(code.registers / 8)))
-    by_memory = SHARED_KIB[arch] * 1024 // (code.shared_bytes + 1024)
+    by_memory = shared_bytes(arch) // (code.shared_bytes + 1024)
     return min(min(warps, 64) // code.warps, by_memory, 32)
 
 

@@ -110,6 +110,18 @@ def _loops(body: list[Instruction | Loop]) -> Iterator[Loop]:
             yield from _loops(item.body)
 
 
+def _look_ups(loop: Loop) -> int:
+    return sum(isinstance(i, Instruction) and "levels" in i.functions for i in loop.body)
+
+
+def _overlaps_loads(loop: Loop) -> bool:
+    """Whether the pages' bytes are copied asynchronously, more than one trip before their use."""
+    own = [item for item in loop.body if isinstance(item, Instruction)]
+    is_copied = any(i.name == "LDGSTS" and "load_planes" in i.functions for i in own)
+    waits = [i for i in own if i.name == "DEPBAR" and i.operands.split(",")[0].strip() == "SB0"]
+    return is_copied and all(int(wait.operands.split(",")[1], 16) > 0 for wait in waits)
+
+
 def check(case: Case) -> list[Verdict]:
     """A line for each launch, and whether it is within its limits."""
     verdicts = []
@@ -121,12 +133,12 @@ def check(case: Case) -> list[Verdict]:
         )
         passed = not code.spilled_bytes and code.shared_bytes <= SHARED_BYTES
         if launch.kernel is attend_pages:
-            # Equal shares end together only if all programs run at once, and load while they work.
+            # Equal shares end together only if all programs run at once, and those with few
+            # rows keep up with memory only if they load while they work.
             programs = launch.grid[0] * launch.grid[1]
             waves = programs / (_MULTIPROCESSORS * resident_blocks(code, case.arch))
-            (loop,) = (loop for loop in _loops(code.body) if loop.name == "attend_pages.tile")
-            copies = [i for i in loop.body if isinstance(i, Instruction) and i.name == "LDGSTS"]
-            is_pipelined = any(i.opcode.endswith("128") for i in copies)
+            loop = max(_loops(code.body), key=_look_ups)
+            is_pipelined = launch.options["ROWS"] > 16 or _overlaps_loads(loop)
             line += f", {waves:.2f} waves" + ("" if is_pipelined else ", loads not pipelined")
             passed &= waves <= 1 and is_pipelined
             if case.budget:

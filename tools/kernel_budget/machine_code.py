@@ -126,5 +126,5 @@ def _function_at(path: str, line: int) -> str:
 
 
 def _loop_name(path: str, line: int) -> str:
-    header = re.search(r"(?:for|while) (\w+)", linecache.getline(path, line))
+    header = re.search(r"(?:for|while) (?:tl.condition\()?(\w+)", linecache.getline(path, line))
     return f"{_function_at(path, line)}.{header[1] if header else line}"

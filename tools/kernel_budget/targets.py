@@ -27,8 +27,8 @@ FIXED_MICROSECONDS = {
 """The most that a layer may spend outside `attend_pages`, launch gaps included."""
 
 SKEW = 1.2
-STORE_MICROSECONDS = 300
-"""For a chunk of 8,192 tokens: a third of what this model gives the store of release 0.1.0."""
+STORE_MICROSECONDS = 1081 // 3
+"""For a chunk of 8,192 tokens: a third of what this model gives the earlier, per-layer store."""
 RATE_TOLERANCE = 0.3
 
 
@@ -39,8 +39,8 @@ def _total(timed: list[Timed]) -> float:
 def _details(timed: list[Timed]) -> str:
     return "".join(
         f"\n    {each.name:17}{each.microseconds:7.2f} us a layer{each.estimate.blocks:6} blocks"
-        f"{each.estimate.serial_cycles:9,.0f} serial cycles{each.estimate.dram_bytes / 1e6:8.1f} MB "
-        f"of DRAM{each.estimate.l2_bytes / 1e6:8.1f} MB of L2, bound by {each.estimate.limit}"
+        f"{each.estimate.serial_cycles:9,.0f} serial cycles{each.estimate.dram_bytes / 1e6:8.1f} "
+        f"MB of DRAM{each.estimate.l2_bytes / 1e6:8.1f} MB of L2, bound by {each.estimate.limit}"
         for each in timed
     )
 

@@ -26,7 +26,7 @@ _FLOAT32, _BFLOAT16 = 4, 2
 
 
 class Traffic(NamedTuple):
-    """A step of `layers` equal layers, where each sequence has `new` tokens, ending at its length."""
+    """A step of `layers` equal layers, in which the last `new` of each length are new."""
 
     shape: Shape
     lengths: tuple[int, ...]
@@ -71,7 +71,7 @@ def _task_costs(traffic: Traffic, num_tasks: int) -> list[int]:
 
 def _plan_work(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic) -> Workload:
     runs = cdiv(named["num_tasks"], work.PLANNED_TASKS.value)
-    halvings = math.ceil(math.log2(named["num_seqs"]))
+    halvings = math.ceil(math.log2(named["num_seqs"])) if named["most_blocks"] > 1 else 0
     route = Route({"plan_work.first": runs, "plan_work.remaining": runs * halvings})
     nbytes = named["work"].tasks.nbytes
     return Workload([Blocks(1, route, nbytes)], nbytes)
@@ -135,7 +135,8 @@ def _attend_pages(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic
             pages[program] += max(0, min(high, end) - low)
 
     piece_bytes = named["task_rows"] * (traffic.key_dim * _FLOAT32 + traffic.value_dim * _BFLOAT16)
-    blocks = []
+    # The search has loaded the task, and the page table is prefetched.
+    latencies, blocks = {"load_task": L1, "_load_block": L2, "_load_queries": L2}, []
     for (num_pieces, num_pages), count in Counter((pieces[p], pages[p]) for p in pieces).items():
         trips = {
             "program_start.task": (named["num_tasks"] - 1) // work.SEARCHED_TASKS.value,
@@ -143,9 +144,11 @@ def _attend_pages(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic
             "attend_pages.tile": num_pages * PAGE_TOKENS // named["TILE"],
         }
         nbytes = num_pages * layout.page_bytes + num_pieces * piece_bytes
-        blocks.append(Blocks(count * kv_heads, Route(trips, (), {"_load_queries": L2}), nbytes))
+        blocks.append(Blocks(count * kv_heads, Route(trips, (), latencies), nbytes))
     # Each of a sequence's tasks reads its pages again, and finds them in DRAM.
-    dram = kv_heads * pages.total() * layout.page_bytes
+    tiles = sum(cdiv(traffic.coded_tokens(length), named["TILE"]) for length in traffic.lengths)
+    tasks = named["num_tasks"] // len(traffic.lengths)
+    dram = kv_heads * tasks * tiles * named["TILE"] * layout.token_bytes
     return Workload(blocks, dram, {"attend_pages.continues": 1, "attend_pages.tile": 1})
 
 

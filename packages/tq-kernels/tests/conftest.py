@@ -1,5 +1,6 @@
-"""Triton kernels run on the PTX emulator, for sm_90 or TQ_TEST_ARCH, or with TQ_TEST_GPU=1 on the GPU.
+"""Triton kernels run on the PTX emulator, or with TQ_TEST_GPU=1 on the GPU.
 
+TQ_TEST_ARCH names the emulated architecture, which is 90 by default.
 TQ_TEST_JSON names a file that is rewritten after each test, so that a run cut short still tells.
 """
 

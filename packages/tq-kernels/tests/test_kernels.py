@@ -1,20 +1,23 @@
 """The CPU and Triton kernels against the twin."""
 
-import functools
 from dataclasses import replace
 
 import pytest
 import torch
+from comparing import (
+    TOLERANCE,
+    assert_same_store,
+    attention_errors,
+    check_attention,
+    relative_errors,
+    with_history,
+)
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tq_core import Segment
 from tq_kernels import PageLayout, Scoring, attend, read, step, store, twin
 from tq_kernels.synthetic import Problem, Shape
-
-# Queries and weights meet the codes as 8-bit integers (CPU) or bfloat16 (GPU). Either costs well
-# under 2%, where 4-bit codes themselves cost 10% and one misplaced token far more.
-TOLERANCE = 0.02
 
 
 def layout(keys, values):
@@ -37,30 +40,6 @@ SHAPES = {
 }
 
 
-def relative_errors(actual, expected):
-    return (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-
-
-def with_history(shape, starts, ends, device):
-    problem = Problem(shape, ends, device)
-    _, key, value, batch = problem.step([0] * len(starts), starts)
-    twin.store(key, value, problem.cache, batch)
-    return problem
-
-
-def attention_errors(problem, starts, ends):
-    query, key, value, batch = problem.step(starts, ends)
-    out = attend(query, key, value, problem.cache, batch, problem.scoring)
-    expected = torch.empty_like(out)
-    twin.attend(query, key, value, problem.cache, batch, problem.scoring, expected)
-    return relative_errors(out, expected)
-
-
-def check_attention(shape, starts, ends, device):
-    errors = attention_errors(with_history(shape, starts, ends, device), starts, ends)
-    assert errors.max() < TOLERANCE
-
-
 def store_in_steps(function, problem, *boundaries):
     starts = [0] * len(problem.lengths)
     for ends in (*boundaries, problem.lengths):
@@ -68,24 +47,6 @@ def store_in_steps(function, problem, *boundaries):
         function(key, value, problem.cache, batch)
         starts = ends
     return problem.cache, batch
-
-
-def assert_same_store(actual, expected, batch):
-    for name in "recent", "sinks":
-        torch.testing.assert_close(
-            getattr(actual, name), getattr(expected, name), rtol=0, atol=0, equal_nan=True
-        )
-    # Summing in another order now and then flips a rounding, and feedback then changes the rest of
-    # that vector's codes. Nearly all vectors must be identical, and the rest as near to the input.
-    differences = []
-    for table, length in zip(batch.page_table, batch.seq_lens.tolist(), strict=True):
-        positions = torch.arange(length, device=table.device)
-        decoded = [twin.read_pages(cache, table, positions) for cache in (actual, expected)]
-        differences.append(relative_errors(*decoded).flatten())
-    differences = torch.cat(differences)
-    assert (differences < 1e-5).float().mean() > 0.95
-    assert differences.max() < 0.5
-    assert (actual.pages != expected.pages).float().mean() < 0.005
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -228,16 +189,67 @@ def test_extreme_values_survive_store_and_attention(kernels, magnitude):
     assert (coded - exact).norm() <= 0.2 * exact.norm()
 
 
-def test_attention_with_the_portable_lookup(triton_device):
-    from tq_kernels.gpu import device, launch
+def test_attention_with_the_portable_lookup(triton_device, monkeypatch):
+    from tq_kernels import gpu
 
-    problem = Problem(Shape.uniform(64), [201], triton_device, history=200)
-    arguments = problem.last_step()
-    out, expected = torch.empty_like(arguments[0]), torch.empty_like(arguments[0])
-    portable = device.Gpu(arch=90, multiprocessors=1, use_ptx=False)
-    launch.run(launch.attend_launches(*arguments, out, gpu=portable), out.device)
-    twin.attend(*arguments, expected)
-    assert relative_errors(out, expected).max() < TOLERANCE
+    portable = gpu.inspect_device(triton_device)._replace(use_ptx=False)
+    monkeypatch.setattr(gpu, "inspect_device", lambda _: portable)
+    check_attention(Shape.uniform(32), [200], [201], triton_device)
+
+
+def test_scores_sixteen_times_sharper_lose_no_accuracy(triton_device):
+    problem = with_history(
+        Shape.uniform(128, dtype=torch.bfloat16), [300, 70], [301, 71], triton_device
+    )
+    for queries in problem.queries:
+        queries *= 16
+    # With mapped queries in bfloat16 the error is 0.03.
+    assert attention_errors(problem, [300, 70], [301, 71]).max() < 0.008
+
+
+def test_float16_values_at_the_limit_stay_finite(triton_device):
+    problem = Problem(Shape.uniform(64, dtype=torch.float16), [201], triton_device)
+    problem.values[0] = (problem.values[0].float().sign() * 65504).half()
+    problem.queries[0][-1] = 8 * problem.keys[0][100].repeat_interleave(4, 0)
+    _, key, value, batch = problem.step([0], [200])
+    store(key, value, problem.cache, batch)
+    *tensors, batch = problem.step([200], [201])
+    _, values = read(problem.cache, batch, 0, 0, 200)
+    twin.read(problem.cache, batch, 0, 0, expected := values.new_empty(200, 2, 128))
+    assert relative_errors(values, expected[..., 64:]).max() < 0.005
+    assert relative_errors(values, problem.values[0][:200]).max() < 0.3
+    out = attend(*tensors, problem.cache, batch, problem.scoring)
+    assert relative_errors(out[0], problem.values[0][100].repeat_interleave(4, 0)).max() < 0.3
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "latent"])
+@pytest.mark.parametrize("poisoned", ["queries", "values"])
+def test_a_nan_stays_in_its_own_sequence(triton_device, name, poisoned):
+    """Neighbours share the programs that merge their pieces."""
+    starts, ends = [100, 130, 70], [101, 131, 71]
+    problem = with_history(SHAPES[name], starts, ends, triton_device)
+    if poisoned == "queries":
+        problem.queries[1].fill_(torch.nan)
+    else:
+        place, page = (
+            problem.cache.layout.value_placements[0],
+            problem.step(starts, ends)[3].page_table[1, 0],
+        )
+        problem.cache.pages[page, :, place.scale_offset + 2 * place.scale_half + 4 * 9 :][:, :2] = (
+            0xFF
+        )
+    query, key, value, batch = problem.step(starts, ends)
+    out = attend(query, key, value, problem.cache, batch, problem.scoring)
+    assert out[1].isnan().all()
+    assert attention_errors(problem, starts, ends)[[0, 2]].max() < TOLERANCE
+
+
+def test_keys_and_values_may_be_unaligned(triton_device):
+    problem = with_history(SHAPES["bfloat16"], [100], [102], triton_device)
+    query, key, value, batch = problem.step([100], [102])
+    expected = attend(query, key, value, problem.cache, batch, problem.scoring)
+    key, value = (torch.nn.functional.pad(x, (1, 0))[..., 1:] for x in (key, value))
+    assert torch.equal(attend(query, key, value, problem.cache, batch, problem.scoring), expected)
 
 
 def test_offsets_past_four_gibibytes(kernels):
@@ -257,40 +269,3 @@ def test_both_triton_lookups_decode_every_byte(triton_device, use_ptx):
     from tq_kernels.gpu.device import lookup_is_right
 
     assert lookup_is_right(torch.device(triton_device), use_ptx)
-
-
-@pytest.mark.parametrize("new_tokens", [1, 4])
-def test_launches_replay_with_other_lengths(triton_device, new_tokens):
-    """On a GPU as a CUDA graph; in the interpreter, the same launches with the same arguments."""
-    from tq_kernels.gpu import inspect_device, interpreter, launch
-
-    starts = [300, 70]
-    ends = [start + new_tokens for start in starts]
-    problem = Problem(Shape.uniform(32, num_kv_heads=1, window=20), ends, triton_device)
-    *tensors, batch = problem.step([0, 0], [new_tokens] * 2)
-    out = torch.empty_like(tensors[0])
-    gpu = inspect_device(out.device) if out.is_cuda else interpreter.start()
-    launches = launch.attend_launches(
-        *tensors, problem.cache, batch, problem.scoring, out, gpu=gpu, store=True
-    )
-    assert len(launches) == 3
-    replay = functools.partial(launch.run, launches, out.device)
-    replay()
-    if out.is_cuda:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            replay()
-        replay = graph.replay
-
-    _, key, value, history = problem.step([0, 0], starts)
-    twin.store(key, value, problem.cache, history)
-    *later_tensors, later = problem.step(starts, ends)
-    for old, new in zip(
-        [*tensors, batch.seq_lens, batch.exact_starts],
-        [*later_tensors, later.seq_lens, later.exact_starts],
-        strict=True,
-    ):
-        old.copy_(new)
-    replay()
-    expected = torch.empty_like(out)
-    twin.attend(*later_tensors, problem.cache, later, problem.scoring, expected)
-    assert relative_errors(out, expected).max() < TOLERANCE

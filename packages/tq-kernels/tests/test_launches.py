@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tq_kernels import attend, dispatch, gpu, read, step
+from tq_kernels import ForwardPass, attend, dispatch, gpu, read, step
 from tq_kernels.gpu import device
 from tq_kernels.synthetic import Problem, Shape
 
@@ -25,11 +25,16 @@ def last_step(shape, new_tokens, length=1024):
     return Problem(shape, [length], "meta", history=length - new_tokens).last_step()
 
 
-@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-@pytest.mark.parametrize("new_tokens", [1, 8, 512])
-def test_a_step_is_three_launches_and_never_waits_for_the_device(launches, shape, new_tokens):
-    step(*last_step(shape, new_tokens))
-    assert len(launches) == 3
+@pytest.mark.parametrize(("name", "per_layer"), [("grouped", 3), ("latent", 4)])
+@pytest.mark.parametrize("new_tokens", [1, 8, 128])
+def test_a_pass_adds_two_launches_to_its_layers_and_never_waits_for_the_device(
+    launches, name, per_layer, new_tokens
+):
+    forward, arguments = ForwardPass(), last_step(SHAPES[name], new_tokens)
+    for _ in range(32):
+        forward.attend(*arguments, store=True)
+    forward.encode()
+    assert len(launches) == 32 * per_layer + 2
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -41,8 +46,7 @@ def test_a_read_is_one_launch_and_never_waits_for_the_device(launches, shape):
 @pytest.mark.parametrize("new_tokens", range(1, 9))
 def test_speculative_tokens_share_one_read_of_the_pages(launches, new_tokens):
     step(*last_step(SHAPES["grouped"], new_tokens))
-    _, grid, (*_, splits), *_ = launches[1]
-    assert grid == (splits, 8, 1)
+    assert len(launches[0].arguments[0].tasks) == 1
 
 
 def inspect(monkeypatch, major, ptx_is_right):

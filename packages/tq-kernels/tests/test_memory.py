@@ -5,8 +5,11 @@ import torch
 from torch.profiler import profile
 
 from tq_kernels import attend, read, scratch_bytes, step, store, twin
+from tq_kernels.gpu import launch
 from tq_kernels.gpu.device import Gpu
-from tq_kernels.gpu.launch import attend_launches
+from tq_kernels.gpu.launcher import Launcher
+from tq_kernels.gpu.memory import MappedQueries, Results
+from tq_kernels.gpu.work import WorkList
 from tq_kernels.synthetic import Problem, Shape
 
 NARROW = Shape.uniform(32, num_kv_heads=1, group=2)
@@ -24,22 +27,38 @@ def allocated_by(function, *arguments, **options):
     return sum(max(0, event.self_cpu_memory_usage) for event in trace.events())
 
 
+@pytest.fixture(autouse=True)
+def tables(device):
+    """The first step allocates the kernels' tables."""
+    step(*Problem(NARROW, [1], device).last_step())
+
+
 @pytest.fixture
-def device(triton_device):
-    """The real device's kernels, since the interpreter is too slow for long histories."""
-    step(*Problem(NARROW, [1], triton_device).last_step())  # The first use allocates tables.
-    return triton_device
+def gpu_scratch(monkeypatch):
+    """The bytes that the Triton kernels are given beyond the arguments of `attend`."""
+
+    def measure(gpu, query, key, value, cache, batch, scoring):
+        recorded, out = [], query.new_empty(*query.shape[:2], cache.values.dim)
+        with monkeypatch.context() as patch:
+            patch.setattr(launch, "run", lambda launches, _: recorded.extend(launches))
+            Launcher(query.device, gpu).attend(query, key, value, cache, batch, scoring, out)
+        groups = (group for each in recorded for group in each.arguments)
+        scratch = (g for g in groups if isinstance(g, MappedQueries | Results | WorkList))
+        tensors = {id(x): x for group in scratch for x in group if torch.is_tensor(x)}
+        return sum(tensor.nbytes for tensor in tensors.values())
+
+    return measure
 
 
 @pytest.mark.parametrize("new_tokens", [1, 256])
-def test_extra_memory_is_the_same_for_a_4k_and_a_128k_history(device, new_tokens):
+def test_extra_memory_is_the_same_for_a_4k_and_a_128k_history(device, gpu_scratch, new_tokens):
     def measure(length):
         arguments = Problem(NARROW, [length], device, history=length - new_tokens).last_step()
         query, _, _, cache, batch, _ = arguments
         out = torch.empty_like(query)
         return (
             allocated_by(step, *arguments, out),
-            allocated_by(attend_launches, *arguments, out, gpu=Gpu(90, 132, True), store=True),
+            gpu_scratch(Gpu(90, 132, True), *arguments),
             allocated_by(lambda _: read(cache, batch, 0, length - 2048, length - 1024), out),
         )
 
@@ -80,12 +99,11 @@ def test_200_000_tokens_are_stored_and_scored_in_chunks_with_flat_extra_memory(d
         Shape.latent(16),
     ],
 )
-def test_scratch_bytes_bounds_every_batch_up_to_the_longest_prefill(shape):
+def test_scratch_bytes_bounds_every_batch_up_to_the_longest_prefill(shape, gpu_scratch):
     """From a dummy run's one token to the largest speculative batch, on the largest GPU too."""
     for size, new_tokens in (1, 1), (1, 127), (1, 8192), (3, 17), (256, 1), (256, 8):
         problem = Problem(shape, [131_072] * size, "meta", history=131_072 - new_tokens)
-        (query, *rest), cache = problem.last_step(), problem.cache
-        bound = scratch_bytes(query.shape[0] * query.shape[1], cache.keys, cache.values)
+        query, _, _, cache, *_ = arguments = problem.last_step()
+        bound = scratch_bytes(*query.shape[:2], size, cache.keys, cache.values)
         for gpu in Gpu(89, 24, True), Gpu(120, 188, True):
-            launches = attend_launches(query, *rest, query, gpu=gpu)
-            assert 0 < sum(tensor.nbytes for tensor in launches[1].arguments[:4]) <= bound
+            assert 0 < gpu_scratch(gpu, *arguments) <= bound

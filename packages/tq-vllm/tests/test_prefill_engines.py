@@ -14,7 +14,7 @@ from driving import ON_GPU, QUANTIZATION, distance, distributions, generate, tok
 from families import FAMILIES
 from transformers import AutoModelForCausalLM
 
-from tq_cache import prefill
+from tq_cache import prefill, prefill_cost
 from tq_kernels import Scoring
 
 FLASH_ATTENTION = Path(vllm.__file__).parent / "vllm_flash_attn/flash_attn_interface.py"
@@ -114,6 +114,8 @@ def test_the_libraries_document_the_log_sum_exp_that_the_stand_ins_give():
 @pytest.mark.parametrize("family", ["mla", "soft-cap", "learned-sinks"])
 def test_every_engine_computes_the_same(engine, save_model, libraries, monkeypatch, family):
     monkeypatch.setattr(prefill, "SLAB_TOKENS", 128)
+    # On so small a model, reading the history would never repay its launches.
+    monkeypatch.setattr(prefill_cost, "engine_microseconds", lambda shape, old, new: 0)
     kind, settings = FAMILIES[family]
     # FlashInfer has MLA kernels for DeepSeek's head sizes only.
     sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}

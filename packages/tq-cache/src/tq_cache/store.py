@@ -21,7 +21,7 @@ from tq_cache.store_pools import (
     selected,
 )
 from tq_core.precision import without_autocast
-from tq_kernels import PAGE_TOKENS, Batch, LayerCache, Scoring
+from tq_kernels import PAGE_TOKENS, Batch, ForwardPass, LayerCache, Scoring
 
 ROLLBACK_TOKENS = 8
 """The ring buffer exceeds the window by this many tokens. After a longer crop, part of the window
@@ -64,6 +64,7 @@ class Store:
         self.layers: dict[int, LayerCache] = {}
         self._batches: dict[tuple[torch.device, tuple[int, ...]], Batch] = {}
         self._pages = self._recorded = 0
+        self._kernels = ForwardPass()
         self._counts: list[int] = []
         self._ends: list[int] = []
         self._exact_starts: list[int] = []
@@ -104,6 +105,7 @@ class Store:
         if not self.can_crop([0] * len(counts)):
             raise ValueError("an interrupted step overwrote a sliding window; reset the cache")
         self._counts, self._batches, self._exact_starts = list(counts), {}, []
+        self._kernels = ForwardPass()
         self._ends = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         longest = max(end - first for end, first in zip(self._ends, self._page_starts, strict=True))
         if (needed := max(1, pages_for(longest))) > self._pages:
@@ -137,9 +139,9 @@ class Store:
         scoring = Scoring(scale, self._sliding_window, soft_cap, sink_logits)
         if write and batch.max_query_len <= ROLLBACK_TOKENS:
             self._page_starts = self._next_page_starts
-            return tq_kernels.step(query, key, value, cache, batch, scoring)
+            return self._kernels.attend(query, key, value, cache, batch, scoring, store=True)
         # A longer chunk overwrites the part of the ring that its own queries read.
-        output = tq_kernels.attend(query, key, value, cache, batch, scoring)
+        output = self._kernels.attend(query, key, value, cache, batch, scoring)
         if write:
             self.write(layer, key, value)
         return output
@@ -176,9 +178,11 @@ class Store:
         if kept != self._counts:
             tails = list(zip(itertools.accumulate(self._counts), kept, strict=True))
             key, value = (torch.cat([x[end - n : end] for end, n in tails]) for x in (key, value))
-        tq_kernels.store(key, value, cache, self._batch(key.device, kept))
+        self._kernels.store(key, value, cache, self._batch(key.device, kept))
 
     def commit(self) -> None:
+        self._kernels.encode()
+        self._kernels = ForwardPass()
         self.lengths, self._counts, self._batches = self._ends, [], {}
         self._trim_ring()
 

@@ -109,7 +109,7 @@ def request_memory(
         exact, state_content_bytes=cdiv(slots * codecs.token_dim, size) * dtype.itemsize
     )
     if config.kv_transfer_config is not None:
-        # Connectors know only vLLM's own kinds of manager, so the sinks travel in the pages' blocks.
+        # Connectors know only full and sliding groups, so the sinks travel in the pages' blocks.
         sinks = replace(pages, spec=slotted)
     else:
         # Recurrent state is kept for a prompt's last block only, so a hit cannot stop short of it.

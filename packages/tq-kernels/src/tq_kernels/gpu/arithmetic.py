@@ -22,11 +22,20 @@ def pinned(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def split_bfloat16(x: tl.tensor) -> tl.tuple:
+def to_bfloat16(x: tl.tensor, PINNED: tl.constexpr) -> tl.tensor:
+    """Round float32 two at a time, which is several times faster than Triton's own conversion."""
+    asm: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    return tl.inline_asm_elementwise(asm, "=r,r,r", [x], tl.bfloat16, is_pure=not PINNED, pack=2)
+
+
+@triton.jit
+def split_bfloat16(x: tl.tensor, PINNED: tl.constexpr = False) -> tl.tuple:
     """One or two bfloat16 tensors whose sum is `x` to 16 bits."""
-    terms = (x.to(tl.bfloat16),)
-    if not x.dtype.is_bf16():
-        terms += ((x.to(tl.float32) - terms[0].to(tl.float32)).to(tl.bfloat16),)
+    if x.dtype.is_bf16():
+        terms = (x,)
+    else:
+        rough = to_bfloat16(x.to(tl.float32), PINNED)
+        terms = (rough, to_bfloat16(x.to(tl.float32) - rough.to(tl.float32), PINNED))
     return terms
 
 

@@ -32,6 +32,7 @@ from tq_kernels.gpu.memory import (
     oldest_seen,
     padded,
     placement,
+    prefetch,
 )
 from tq_kernels.gpu.work import WorkList, load_task, piece_pages, program_start
 
@@ -64,6 +65,8 @@ def attend_pages(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
+    STAGES: tl.constexpr,
+    ROWS_LEFT: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
     """Fill `pieces`, which is `[kv_heads, task_rows, slots]`. Grid: programs; KV heads."""
@@ -72,12 +75,14 @@ def attend_pages(
     head_pages = pages.data + kv_head.to(tl.int64) * pages.head_stride
     TILES: tl.constexpr = PAGE_TOKENS // TILE
     continues = number < num_tasks
-    while continues:
+    # Addresses hoisted out of this loop would hold registers all through the inner one.
+    while tl.condition(continues, disable_licm=True):
         task = load_task(work, number)
         first_page, end_page = piece_pages(work, task, low_cost, high_cost)
         first_tile = first_page * TILES
         end_tile = tl.minimum(end_page * TILES, tl.cdiv(task.high, TILE))
         table = page_table + task.seq.to(tl.int64) * page_table_stride
+        prefetch(table + first_page)
 
         row = task.first_row + tl.arange(0, ROWS)
         index, live = kv_head.to(tl.int64) * num_rows + row, row < task.end_row
@@ -89,14 +94,13 @@ def attend_pages(
             sums += (_zero_parts(placement(VALUES, s), ROWS),)
         row_max, row_sum = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
         lanes, length = tl.arange(0, TILE), (task.high - task.low).to(tl.uint32)
-        for tile in range(first_tile, end_tile):
-            block = tl.load(table + tl.cast(tile, tl.uint32) // TILES)
-            page = head_pages + block.to(tl.int64) * pages.block_stride
+        for tile in tl.range(first_tile, end_tile, num_stages=STAGES):
+            page = head_pages + _load_block(table, tile, TILES) * pages.block_stride
             slots = Slots(((TILES - 1) & tile) * TILE, lanes)
             # Unsigned, so that one comparison tests both ends.
             seen = (tile * TILE - task.low + lanes).to(tl.uint32) < length
 
-            scores, key_planes = _score(page, slots, queries, query_scale, KEYS, PTX)
+            scores, key_planes = _score(page, slots, queries, query_scale, KEYS, ROWS_LEFT, PTX)
             if softmax.is_capped:
                 scores = soft_capped(scores + offset[None, :], softmax.soft_cap)
             if sequences.slides:
@@ -115,7 +119,7 @@ def attend_pages(
                 values = levels(planes, placement(VALUES, s).bits, tl.bfloat16, PTX)
                 scales = tl.where(seen, load_scales(page, slots, placement(VALUES, s)), 0)
                 scaled = (weights * scales[:, None]).to(tl.bfloat16)
-                added += (_add(values, scaled, sums[s], decay),)
+                added += (_add(values, scaled, sums[s], decay, ROWS_LEFT),)
             sums = added
 
         if not softmax.is_capped:
@@ -128,9 +132,16 @@ def attend_pages(
 
 
 @triton.jit
-def _dot(codes: tl.tensor, by_row: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """With many rows the sides swap, so that each warp owns whole rows and their softmax."""
-    if by_row.shape[1] >= 32:
+def _load_block(table: tl.tensor, tile: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    return tl.load(table + tl.cast(tile, tl.uint32) // TILES).to(tl.int64)
+
+
+@triton.jit
+def _dot(
+    codes: tl.tensor, by_row: tl.tensor, total: tl.tensor, ROWS_LEFT: tl.constexpr
+) -> tl.tensor:
+    """With `ROWS_LEFT` the sides swap. Each warp then owns whole rows, or its own eight tokens."""
+    if ROWS_LEFT:
         total = tl.dot(by_row.T, codes.T, total.T).T
     else:
         total = tl.dot(codes, by_row, total)
@@ -176,6 +187,7 @@ def _score(
     queries: tl.tuple,
     query_scale: tl.tensor,
     KEYS: tl.constexpr,
+    ROWS_LEFT: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
     """A tile's `[tokens, rows]` scores, and each segment's planes, which MLA's values reuse."""
@@ -187,7 +199,7 @@ def _score(
             tl.zeros_like(scores),
         )
         for part in tl.static_range(len(keys)):
-            products = _dot(keys[part], queries[s][part], products)
+            products = _dot(keys[part], queries[s][part], products, ROWS_LEFT)
         term = products * (load_scales(page, slots, placement(KEYS, s)) * query_scale)[:, None]
         scores = scores + term if s else term
     return scores, planes
@@ -202,10 +214,12 @@ def _zero_parts(PLACE: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _add(values: tl.tuple, weights: tl.tensor, sums: tl.tuple, decay: tl.tensor) -> tl.tuple:
+def _add(
+    values: tl.tuple, weights: tl.tensor, sums: tl.tuple, decay: tl.tensor, ROWS_LEFT: tl.constexpr
+) -> tl.tuple:
     added = ()
     for part in tl.static_range(len(values)):
-        added += (_dot(values[part], weights, sums[part] * decay[None, :]),)
+        added += (_dot(values[part], weights, sums[part] * decay[None, :], ROWS_LEFT),)
     return added
 
 

@@ -111,8 +111,8 @@ def encode_queue(
         codes, errors = _round_run(_run_at(pending, first), own, stride, rounding, bits, COPIES)
         diagonal = first + tl.arange(0, RUN)[:, None] == tl.arange(0, WIDTH)[None, :]
         spread = split_bfloat16(tl.where(diagonal, 1, onward))
-        onward = _load_feedback(feedback, first + RUN, stride, width, WIDTH)
         pending = precise_dot(split_bfloat16(-errors), spread, pending)
+        onward = _load_feedback(feedback, first + RUN, stride, width, WIDTH)
         for BITS in tl.static_range(1, _MAX_BITS + 1):
             if bits == BITS:
                 _pack(codes, first_byte, writes, first, segment, BITS)

@@ -64,7 +64,7 @@ class Launcher:
     def __init__(self, device: torch.device, gpu: Gpu, paging: tuning.Paging | None = None) -> None:
         self._device, self._gpu, self._paging = device, gpu, paging
         self._work_lists: dict[object, WorkList] = {}
-        self._queue = EncoderQueue()
+        self._queue = EncoderQueue(gpu)
 
     def store(
         self, key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch
@@ -118,7 +118,7 @@ class Launcher:
         return self._queue.add(cache, batch, tokens)
 
     def _attend(self, call: _Call, staging: Staging | None) -> None:
-        paging = self._paging or tuning.paging(call.cache, call.most_rows, self._gpu)
+        paging = self._paging or tuning.paging(call.cache, call.most_rows, call.scoring, self._gpu)
         programs = paging.programs(call.cache.num_kv_heads, self._gpu)
         work = self._work_list(call, paging.rows)
         mapped, exact = self._prepare(call, staging)
@@ -136,7 +136,6 @@ class Launcher:
             most_cost = num_tasks * (TASK_COST.value + batch.page_table.shape[1])
             work = self._work_lists[name] = WorkList(
                 batch.seq_lens.new_empty(num_tasks, TASK_FIELDS.value),
-                batch.seq_lens.new_empty(num_tasks),
                 unit_shift=tl.constexpr((most_cost // MAX_COST).bit_length()),
             )
             sequences = arguments.sequences(call.cache, batch, window)

@@ -122,6 +122,12 @@ def placement(side: Side, segment: int) -> layout.Placement:
 
 
 @triton.jit
+def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """`a // b` where neither is negative, which takes half the instructions."""
+    return (tl.cast(a, tl.uint32) // tl.cast(b, tl.uint32)).to(tl.int32)
+
+
+@triton.jit
 def row_at(rows: Rows, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     return rows.data + token.to(tl.int64) * rows.token_stride + head.to(tl.int64) * rows.head_stride
 
@@ -139,7 +145,7 @@ def token_at(
 
     Counting laps once, from the `earliest` position, spares each token a division.
     """
-    laps = earliest // pool.block_tokens // pool.columns
+    laps = quotient(quotient(earliest, pool.block_tokens), pool.columns)
     position = position.to(tl.uint32)
     column = (position // pool.block_tokens).to(tl.int32) - laps * pool.columns
     column = tl.where(wanted, tl.where(column < pool.columns, column, column - pool.columns), 0)
@@ -156,6 +162,13 @@ def start_loads() -> None:
     ptxas would otherwise move some down to their first use, where each would wait alone.
     """
     tl.debug_barrier()
+
+
+@triton.jit
+def prefetch(address: tl.tensor) -> None:
+    """Bring an address into the L2 cache. It is only a hint, and need not be valid."""
+    asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(asm, "=r,l", [address.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -12,9 +12,9 @@ import triton.language as tl
 
 from tq_kernels.gpu.arithmetic import (
     contain_nans,
-    pinned,
     saturated,
     softmax_step,
+    to_bfloat16,
 )
 from tq_kernels.gpu.memory import (
     LOG2_E,
@@ -24,6 +24,7 @@ from tq_kernels.gpu.memory import (
     Rows,
     Softmax,
     padded,
+    quotient,
     row_at,
     start_loads,
 )
@@ -59,7 +60,8 @@ def finish_attention(
     ENTRIES: tl.constexpr,
 ) -> None:
     """Grid: blocks of tasks; KV heads times `task_rows`; runs of `ENTRIES` of the output."""
-    kv_head, task_row = tl.program_id(1) // task_rows, tl.program_id(1) % task_rows
+    kv_head = quotient(tl.program_id(1), task_rows)
+    task_row = tl.program_id(1) - kv_head * task_rows
     columns = tl.arange(0, padded(VALUES.width))
     entries = tl.program_id(2) * ENTRIES + tl.arange(0, ENTRIES)[None, :]
     real = entries < VALUES.dim
@@ -77,9 +79,7 @@ def finish_attention(
     coded, coded_max, coded_sum = _merge(
         pieces, tasks, programs + num_tasks, columns, VALUES.width, SLOTS
     )
-    coded = tl.dot(
-        coded.to(tl.bfloat16), pinned(synthesis.to(tl.bfloat16)), coded_sum[:, None] * mean
-    )
+    coded = tl.dot(coded.to(tl.bfloat16), to_bfloat16(synthesis, True), coded_sum[:, None] * mean)
 
     row_max = tl.maximum(coded_max, exact_lse)
     coded_weight, exact_weight = tl.exp2(coded_max - row_max), tl.exp2(exact_lse - row_max)
@@ -158,7 +158,7 @@ def _merge(
         # Summing the rounded weights keeps the result an exact weighted mean.
         weights = weights.to(tl.bfloat16)
         sums = sums * decay[None, :] + weights.to(tl.float32)
-        total = tl.dot(weights.T, pinned(parts), total * decay[:, None])
+        total = tl.dot(weights.T, parts, total * decay[:, None])
         first += SLOTS
     return total, row_max, tl.sum(sums, 0)
 

@@ -15,7 +15,16 @@ from tq_kernels.gpu.arithmetic import (
     split_bfloat16,
 )
 from tq_kernels.gpu.exact import attend_exact
-from tq_kernels.gpu.memory import ExactTokens, MappedQueries, Maps, Results, Rows, Softmax, row_at
+from tq_kernels.gpu.memory import (
+    ExactTokens,
+    MappedQueries,
+    Maps,
+    Results,
+    Rows,
+    Softmax,
+    quotient,
+    row_at,
+)
 from tq_kernels.gpu.staging import Staging, stage_tokens
 
 
@@ -53,9 +62,11 @@ def prepare(
     num_exact = KV_HEADS * num_seqs * row_blocks
     num_mapping = KV_HEADS * COLUMN_RUNS * tl.cdiv(num_rows, TILES.mapped_rows)
     if program < num_exact:
-        kv_head, seq = program % KV_HEADS, program // KV_HEADS % num_seqs
+        kv_head, program = program % KV_HEADS, program // KV_HEADS
+        later_blocks = quotient(program, num_seqs)
         # A chunk's last rows see the most tokens, so they start first.
-        first_row = (row_blocks - 1 - program // KV_HEADS // num_seqs) * TILES.exact_rows
+        seq = program - later_blocks * num_seqs
+        first_row = (row_blocks - 1 - later_blocks) * TILES.exact_rows
         attend_exact(
             exact,
             query,
@@ -113,8 +124,11 @@ def _map_queries(
         mean = tl.load(keys.mean + kv_head * KEYS.dim + entries, real, 0)
         part = tl.load(queries[:, None] + entries, live[:, None] & real, 0)
         offset += tl.sum(part.to(tl.float32) * mean, 1)
-        terms = [pinned(term) for term in split_bfloat16(synthesis)]
-        result = precise_dot(terms, split_bfloat16(pinned(part).T), result)
+        # With several trips Triton overlaps the loads itself, and pinning would stop it.
+        terms = split_bfloat16(synthesis, KEYS.dim <= TILES.mapped_entries)
+        if KEYS.dim <= TILES.mapped_entries:
+            part = pinned(part)
+        result = precise_dot(terms, split_bfloat16(part.T), result)
     target = mapped.vectors + index[None, :] * KEYS.width + columns[:, None]
     tl.store(target, result * scale, live[None, :] & (columns < KEYS.width)[:, None])
     tl.store(mapped.offsets + index, offset * scale, live & (run == 0))

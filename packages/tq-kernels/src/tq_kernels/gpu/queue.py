@@ -12,6 +12,7 @@ from triton import cdiv
 from tq_core import ShapedCodec
 from tq_kernels import tables
 from tq_kernels.gpu import tuning
+from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.encode import Rounding, SegmentRecord, encode_queue
 from tq_kernels.gpu.launch import Launch
 from tq_kernels.gpu.staging import QueueEntry, Staging
@@ -35,7 +36,8 @@ class _Segments(NamedTuple):
 class EncoderQueue:
     """The layers that have staged tokens since the last launch of the encoder."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
         self._entries: torch.Tensor | None = None
         self._waiting: list[tuple[_Segments, Staging]] = []
         self._nbytes = 0
@@ -76,7 +78,7 @@ class EncoderQueue:
             return []
         staged = [staging.vectors for _, staging in waiting]
         num_segments = max(segments.count for segments, _ in waiting)
-        options = tuning.encoding(max(segments.widest for segments, _ in waiting))
+        options = tuning.encoding(max(segments.widest for segments, _ in waiting), self._gpu)
         grid = (
             cdiv(max(len(vectors) for vectors in staged), options["TOKENS"]),
             max(vectors.shape[1] for vectors in staged),

@@ -23,6 +23,7 @@ from tq_kernels.gpu.memory import (
     load_fields,
     new_tokens,
     oldest_seen,
+    quotient,
 )
 
 TASK_COST = tl.constexpr(1)
@@ -53,13 +54,12 @@ TASK_FIELDS = tl.constexpr(len(Task._fields))
 
 
 class WorkList(NamedTuple):
-    """The tasks, and their `end_costs` once more in a row, for searching.
+    """`tasks` holds one `Task` after another.
 
     A unit of cost is `2 ** unit_shift` pages, which is one page unless 32 bits would overflow.
     """
 
     tasks: Any
-    end_costs: Any
     unit_shift: tl.constexpr
 
 
@@ -80,7 +80,10 @@ def plan_work(
     total = 0
     for first in range(0, num_tasks, PLANNED_TASKS):
         task = first + tl.arange(0, PLANNED_TASKS)
+        # Bisect for the sequence. When each has one task, as in decoding, there is no need.
         seq, remaining = tl.zeros_like(task), num_seqs
+        if most_blocks == 1:
+            seq, remaining = tl.minimum(task, num_seqs - 1), 1
         while remaining > 1:
             middle = seq + remaining // 2
             is_before = _first_task(sequences, middle, most_blocks, GROUP, ROWS) <= task
@@ -100,7 +103,6 @@ def plan_work(
         fields = Task(seq, first_row, end_row, start - token, low, high, ends - costs, ends)
         for i in tl.static_range(TASK_FIELDS):
             tl.store(work.tasks + task * TASK_FIELDS + i, fields[i], task < num_tasks)
-        tl.store(work.end_costs + task, ends, task < num_tasks)
         total += tl.sum(costs)
 
 
@@ -128,14 +130,20 @@ def load_task(work: WorkList, task: tl.tensor) -> Task:
 
 
 @triton.jit
+def _end_cost_at(work: WorkList, task: tl.tensor) -> tl.tensor:
+    """The last field of a task. Loading it brings the whole task into the first-level cache."""
+    return work.tasks + (task + 1) * TASK_FIELDS - 1
+
+
+@triton.jit
 def total_cost(work: WorkList, num_tasks: tl.tensor) -> tl.tensor:
-    return tl.load(work.end_costs + num_tasks - 1)
+    return tl.load(_end_cost_at(work, num_tasks - 1))
 
 
 @triton.jit
 def program_share(total: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """The cost that each program takes. The `total` itself still falls to a program."""
-    return (total.to(tl.uint32) // tl.cast(programs, tl.uint32) + 1).to(tl.int32)
+    return quotient(total, programs) + 1
 
 
 @triton.jit
@@ -148,12 +156,12 @@ def program_start(
     """
     # The first costs are asked for before the total is needed, which saves one wait for memory.
     lanes = tl.arange(0, SEARCHED_TASKS)
-    ends = tl.load(work.end_costs + lanes, lanes < num_tasks, _BEYOND)
+    ends = tl.load(_end_cost_at(work, lanes), lanes < num_tasks, _BEYOND)
     share = program_share(total_cost(work, num_tasks), programs)
     low = program * share
     task, searched = tl.sum((ends < low).to(tl.int32)), SEARCHED_TASKS
     while task == searched:
-        ends = tl.load(work.end_costs + task + lanes, task + lanes < num_tasks, _BEYOND)
+        ends = tl.load(_end_cost_at(work, task + lanes), task + lanes < num_tasks, _BEYOND)
         task += tl.sum((ends < low).to(tl.int32))
         searched += SEARCHED_TASKS
     return low, low + share, task
@@ -176,6 +184,4 @@ def piece_pages(
 @triton.jit
 def task_slots(task: Task, number: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The range of the slots that hold a task's pieces."""
-    first_program = task.start_cost.to(tl.uint32) // share.to(tl.uint32)
-    last_program = task.end_cost.to(tl.uint32) // share.to(tl.uint32)
-    return first_program.to(tl.int32) + number, last_program.to(tl.int32) + number + 1
+    return quotient(task.start_cost, share) + number, quotient(task.end_cost, share) + number + 1
