@@ -7,6 +7,7 @@ memory with other graphs.
 """
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -87,7 +88,7 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 def _poison(tensor: torch.Tensor) -> None:
     """Scratch in a real graph holds what other kernels left there. 0xFF is NaN in any float."""
-    tensor.untyped_storage().fill_(0xFF)
+    ctypes.memset(_storage_address(tensor), 0xFF, tensor.untyped_storage().nbytes())
 
 
 def _recompute(call: Callable[[], Any], outputs: dict[int, torch.Tensor]) -> None:

@@ -44,14 +44,18 @@ STEP_TOKENS = 160
 NEW_TOKENS = 12
 TOP_TOKENS = 20
 
-ALLOWED_RATIO = 1.25
-"""Both paths round to bfloat16 in different places, so their errors are alike but not equal."""
+ALLOWED_RATIO = 1.5
+"""The paths round differently and so choose different codes, which makes each error a random draw.
+
+Eight calibrations of the CPU path alone gave errors from 0.16 to 0.23.
+"""
 
 CONTROL_RATIO = 5
+"""Zeroed pages must raise the error at least this many times."""
 
 
 class Generation(NamedTuple):
-    """`NEW_TOKENS` honest steps and two more, of which the last has read ruined pages."""
+    """`NEW_TOKENS` ordinary steps and two more, of which the last has read zeroed pages."""
 
     token_ids: list[int]
     top_logprobs: list[dict[int, float]]

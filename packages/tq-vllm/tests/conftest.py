@@ -79,7 +79,8 @@ def steps_in_flight(monkeypatch):
 @pytest.fixture(scope="session")
 def engine():
     """A context manager for an `LLM`. Keywords that are not vLLM's are given as `turboquant`."""
-    from driving import running_engine
+    from driving import ON_GPU, running_engine
+    from transformers import AutoConfig
 
     def start(model, turboquant=None, **arguments):
         defaults = {
@@ -93,6 +94,11 @@ def engine():
             "disable_log_stats": False,
             "additional_config": {"turboquant": turboquant or {}},
         }
-        return running_engine(model, **defaults | arguments)
+        arguments = defaults | arguments
+        # On CUDA, vLLM's MLA prefill backends take only 16-bit types.
+        on_gpu_in_float32 = ON_GPU and arguments["dtype"] == "float32"
+        if on_gpu_in_float32 and hasattr(AutoConfig.from_pretrained(model), "kv_lora_rank"):
+            arguments["dtype"] = "float16"
+        return running_engine(model, **arguments)
 
     return start

@@ -1,5 +1,7 @@
 """Tiny random models of each family: transformers' name, and `save_checkpoint`'s settings."""
 
+import os
+
 DERIVED_HEADS = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": ...}
 SLIDING_THEN_FULL = {"sliding_window": 200, "layer_types": ["sliding_attention", "full_attention"]}
 MLA = {
@@ -12,6 +14,10 @@ MLA = {
     "v_head_dim": 48,
     "first_k_dense_replace": 2,
 }
+DEEPSEEK_HEADS = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+"""On CUDA, vLLM refuses an MLA layer unless one of its prefill backends takes its head sizes."""
+if os.environ.get("TQ_TEST_GPU") == "1":
+    MLA |= DEEPSEEK_HEADS
 
 
 def heavy_sinks(model):

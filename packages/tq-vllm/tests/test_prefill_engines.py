@@ -11,7 +11,7 @@ import pytest
 import torch
 import vllm
 from driving import ON_GPU, QUANTIZATION, distance, distributions, generate, tokens
-from families import FAMILIES
+from families import DEEPSEEK_HEADS, FAMILIES
 from transformers import AutoModelForCausalLM
 
 from tq_cache import prefill
@@ -116,8 +116,7 @@ def test_every_engine_computes_the_same(engine, save_model, libraries, monkeypat
     monkeypatch.setattr(prefill, "SLAB_TOKENS", 128)
     kind, settings = FAMILIES[family]
     # FlashInfer has MLA kernels for DeepSeek's head sizes only.
-    sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    folder = save_model(kind, **settings | (sizes if family == "mla" else {}))
+    folder = save_model(kind, **settings | (DEEPSEEK_HEADS if family == "mla" else {}))
     reference = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     results = []
     for backend in "TRITON_ATTN", "FLASH_ATTN", "FLASHINFER":
