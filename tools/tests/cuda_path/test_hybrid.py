@@ -1,6 +1,6 @@
 """Qwen3.5 with its multi-token prediction (MTP) head, through vLLM's CUDA worker.
 
-The target model has one gated delta net layer and one compressed attention layer. The draft layer
+The target model has one gated delta net layer and two compressed attention layers. The draft layer
 keeps an uncompressed cache in the same block pool, and uses vLLM's FlashAttention backend.
 """
 
@@ -12,6 +12,15 @@ from driving import assert_no_leak, generate, metric, tokens
 from families import FAMILIES
 from safetensors.torch import load_file, save_file
 
+# With fewer attention layers or shorter requests, compression would save nothing beside the draft
+# layer's cache, and the engine would refuse to start.
+SHAPE = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "full_attention"],
+    "mtp_num_hidden_layers": 1,
+    "max_position_embeddings": 16384,
+}
+
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
@@ -19,7 +28,7 @@ def stand_ins(monkeypatch):
 
 
 def add_mtp_head(folder):
-    """transformers has no such head. This one reuses the weights of the attention layer."""
+    """transformers has no such head. This one reuses the weights of an attention layer."""
     path, prefix = f"{folder}/model.safetensors", "layers.1."
     weights = load_file(path)
     head = {
@@ -45,8 +54,7 @@ def test_hybrid_with_mtp(engine):
     }
     with engine(
         kind,
-        # With short requests only, compression would save nothing, and the engine would refuse.
-        settings | {"mtp_num_hidden_layers": 1, "max_position_embeddings": 16384},
+        settings | SHAPE,
         edit_checkpoint=add_mtp_head,
         speculative_config=speculation,
         disable_log_stats=False,

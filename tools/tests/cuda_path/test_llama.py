@@ -1,10 +1,14 @@
 """A Llama through vLLM's CUDA worker and the compiled kernels, against transformers."""
 
+from unittest import mock
+
 import pytest
 import scenarios
 from driving import greedy, tokens
 
+import tq_kernels
 from cuda_path.pages import running_pages
+from tq_cache import prefill_cost
 
 
 class TestDefaults:
@@ -36,11 +40,18 @@ class TestDefaults:
     def test_a_chunked_prompt_and_a_prefix_hit(self, llm, reference):
         scenarios.check_chunked_prompt_and_prefix_hit(llm, reference)
 
+    def test_the_same_with_flash_attention_on_decoded_history(self, llm, reference, monkeypatch):
+        # On so small a model, the cost model would always attend to the codes.
+        monkeypatch.setattr(prefill_cost, "engine_microseconds", lambda *_: 0)
+        with mock.patch.object(tq_kernels, "read", wraps=tq_kernels.read) as read:
+            scenarios.check_chunked_prompt_and_prefix_hit(llm, reference)
+        assert read.called
+
     def test_mixed_batches(self, llm, reference):
         scenarios.check_mixed_batches(llm, reference)
 
     def test_hits_on_a_block_that_a_decode_completes_in_the_same_step(self, llm, reference):
-        # A hit leaves at least a window of tokens. The longer prompt takes the prefill engine.
+        # A hit leaves at least a window of tokens.
         scenarios.check_hit_on_block_completed_in_same_step(llm, reference, tokens_left=(32, 130))
 
     def test_ruined_pages_are_noticed_in_a_replay(self, llm, reference):
