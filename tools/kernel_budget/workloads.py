@@ -53,7 +53,9 @@ class Traffic(NamedTuple):
         return self.new * self.shape.group
 
     def coded_tokens(self, length: int) -> int:
-        return max(0, length - self.new - self.shape.window + 1)
+        """Those before the window, or none if they are all sinks."""
+        older = length - self.new - self.shape.window + 1
+        return older if older > self.shape.num_sinks else 0
 
 
 def workload(launch: Launch, traffic: Traffic) -> Workload:
@@ -61,7 +63,7 @@ def workload(launch: Launch, traffic: Traffic) -> Workload:
     return _DESCRIBERS[launch.kernel.__name__](launch.grid, named, traffic)
 
 
-def _task_costs(traffic: Traffic, num_tasks: int) -> list[int]:
+def task_costs(traffic: Traffic, num_tasks: int) -> list[int]:
     """The work list's cumulative costs."""
     per_sequence = num_tasks // len(traffic.lengths)
     pages = (cdiv(traffic.coded_tokens(length), PAGE_TOKENS) for length in traffic.lengths)
@@ -116,15 +118,18 @@ def _prepare(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic) -> 
         Route({"_map_queries.first": cdiv(dim, tiles.mapped_entries)}, roles - {"_map_queries"}),
         (dim + rows) * columns * _FLOAT32 + rows * dim * shape.dtype.itemsize,
     )
+    new_bytes = sequences * traffic.new * traffic.exact_token_bytes
     others = grid[0] - exact.count - mapping.count
     staging, staged = _staging(others, traffic, Route({}, roles - {"stage_tokens"}))
-    dram = sequences * stored * traffic.exact_token_bytes + named["keys"].synthesis.nbytes + staged
+    dram = sequences * stored * traffic.exact_token_bytes + named["keys"].synthesis.nbytes
+    # The new keys and values come from the layer's projection, as the queries do.
+    dram += staged - new_bytes
     return Workload([exact, mapping, staging], dram)
 
 
 def _attend_pages(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic) -> Workload:
     (programs, kv_heads, _), layout = grid, traffic.shape.layout
-    costs = _task_costs(traffic, named["num_tasks"])
+    costs = task_costs(traffic, named["num_tasks"])
     share = costs[-1] // programs + 1
     pieces: Counter[int] = Counter()
     pages: Counter[int] = Counter()
@@ -155,7 +160,7 @@ def _attend_pages(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic
 def _merging(
     grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic, columns: int, map_bytes: int
 ) -> list[Blocks]:
-    costs = _task_costs(traffic, named["num_tasks"])
+    costs = task_costs(traffic, named["num_tasks"])
     share, blocks = costs[-1] // named["programs"] + 1, []
     for first in range(0, named["num_tasks"], TASKS.value):
         end = min(first + TASKS.value, named["num_tasks"])

@@ -28,7 +28,7 @@ def test_the_kernel_benchmark_rehearses_every_section_from_a_bare_checkout(tmp_p
     assert table.count("(aim +10)") == 3
     written = json.loads((tmp_path / "out.json").read_text())
     sections = {row["case"].replace(",", " ").split()[0] for row in written["results"]}
-    assert sections == {"copy", "decode", "scaling", "prefill", "sweep"}
+    assert sections == {"copy", "decode", "skewed", "scaling", "prefill"}
     assert not written["failures"]
 
 

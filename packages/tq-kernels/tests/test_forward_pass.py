@@ -164,7 +164,7 @@ def test_tritons_hooks_can_describe_every_kernel(launched, triton_device, monkey
         return True
 
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", hook)
-    # A shape that no other test uses, so that every kernel is new. The hook stops their compilation.
+    # No other test uses this shape, so every kernel is new. The hook stops their compilation.
     shape = Shape(PageLayout((Segment(272, 4),), (Segment(272, 4),)), 1, 11, torch.float16)
     step(*Problem(shape, [100], triton_device, history=99).last_step())
     assert len(described) == len(launched) == 6

@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tq_kernels
 from tq_eval.bench import rivals
+from tq_eval.bench.passes import LayerStep, forward_pass, last_step
 from tq_eval.bench.rivals import Call, Case
 from tq_eval.bench.timing import Calls, Log
 from tq_kernels.synthetic import Problem, Shape
@@ -23,6 +24,17 @@ WIDTHS = (4, 3, 2)
 _MAX_COPIES = 64
 _LATENCY = Case(1, 1024, 128)
 """Launches take most of this case's time, so its aim is a difference and not a ratio."""
+_LAYERS = 32
+"""On a GPU, the layers of the forward pass that is timed. They share two of its launches."""
+_SKEW_TARGET = 1.2
+_STEP_TARGETS = {
+    Case(1, 8192, 128): {4: 0.9},
+    Case(1, 32768, 128): {4: 1.8},
+    Case(8, 8192, 128): {4: 2.3},
+    Case(64, 2048, 128): {4: 2.9},
+    Case(64, 32768, 128): {4: 3.7, 3: 4.4},
+}
+"""By case and bits, the speed-ups on a GPU that replace the plan's usual ones."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Plan:
     """`targets` are speed-ups by bits: against the fastest uncompressed rival, and against FP8."""
 
     decode: tuple[Case, ...]
+    skewed: Case
     scaling: tuple[Case, ...]
     sweep: tuple[Case, ...]
     prefill: Case
@@ -40,6 +53,7 @@ class Plan:
 
 CPU = Plan(
     decode=tuple(Case(1, tokens, dim) for dim in (128, 64) for tokens in (8192, 32768)),
+    skewed=Case(32, 1024, 128, longest=32768),
     scaling=tuple(Case(1, tokens, 128, kv_heads=2) for tokens in (20_000, 200_000)),
     sweep=(),
     prefill=Case(1, 4096, 128, kv_heads=2),
@@ -50,7 +64,14 @@ CPU = Plan(
     ),
 )
 GPU = Plan(
-    decode=(Case(32, 8192, 128), Case(2, 131_072, 128), Case(256, 1024, 128), _LATENCY),
+    decode=(
+        *_STEP_TARGETS,
+        Case(32, 8192, 128),
+        Case(2, 131_072, 128),
+        Case(256, 1024, 128),
+        _LATENCY,
+    ),
+    skewed=Case(256, 1024, 128, longest=131_072),
     scaling=(),
     sweep=(Case(32, 8192, 128),),
     prefill=Case(1, 32768, 128),
@@ -59,7 +80,16 @@ GPU = Plan(
     targets={4: (3, 1.5), 3: (3.7, 1.9), 2: (4.5, 2.3)},
 )
 _TINY = Case(2, 128, 32, kv_heads=1)
-REHEARSAL = Plan((_TINY, _LATENCY), (_TINY,), (_TINY,), _TINY._replace(batch=1), 64, 0, GPU.targets)
+REHEARSAL = Plan(
+    decode=(_TINY, _LATENCY),
+    skewed=_TINY._replace(longest=512),
+    scaling=(_TINY,),
+    sweep=(_TINY,),
+    prefill=_TINY._replace(batch=1),
+    chunk=64,
+    cold_bytes=0,
+    targets=GPU.targets,
+)
 
 
 class _Bench:
@@ -94,6 +124,8 @@ class _Bench:
         for bits, (target, fp8_target) in self.plan.targets.items():
             if (ours := seconds.get(f"{bits}-bit")) is None:
                 continue
+            if self.device.type == "cuda":
+                target = _STEP_TARGETS.get(case, {}).get(bits, target)
             against_fp8 = (
                 f"{(fp8 or floor) / ours:.2f}x{'' if fp8 else ' its floor'} (aim {fp8_target}x)"
             )
@@ -110,6 +142,15 @@ class _Bench:
             )
         if rivals.BUILTIN in seconds:
             self.table.add_row(rivals.BUILTIN, "4", _microseconds(seconds[rivals.BUILTIN]))
+
+    def skewed(self, case: Case) -> None:
+        even = case._replace(tokens=sum(case.lengths) // case.batch, longest=None)
+        entrants = {"even": self._entrants(even)["4-bit"], "skewed": self._entrants(case)["4-bit"]}
+        rival, own = self.log.race(f"skewed, {case}", entrants).values()
+        ratio = f"{own / rival:.2f}x its time (aim {_SKEW_TARGET}x)"
+        self.table.add_row(
+            f"skewed, {case}", "4", _microseconds(own), f"even, {_microseconds(rival)}", ratio
+        )
 
     def scaling(self, case: Case) -> None:
         seconds = self.log.race(f"scaling, {case}", {"4-bit": self._entrants(case)["4-bit"]})[
@@ -154,7 +195,7 @@ class _Bench:
     def sweep(self, case: Case, bits: int) -> None:
         from tq_eval.bench.sweep import configurations
 
-        entrants = configurations(self._problems(case, bits), full=self.plan is not REHEARSAL)
+        entrants = configurations(self._steps(case, bits), _LAYERS, full=self.plan is not REHEARSAL)
         seconds = self.log.race(f"sweep, {case}, {bits}-bit", entrants)
         best = min(seconds, key=seconds.__getitem__)
         self.table.add_row(f"fastest launch: {best}", str(bits), _microseconds(seconds[best]))
@@ -165,21 +206,18 @@ class _Bench:
     def _cold(self, build: Callable[[], Call], nbytes: float) -> Calls:
         return [build() for _ in range(self._copies(nbytes))]
 
-    def _problems(self, case: Case, bits: int) -> list[Problem]:
-        lengths, history = [case.tokens] * case.batch, case.tokens - 1
-        return [
-            Problem(_shape(case, bits), lengths, str(self.device), history=history)
-            for _ in range(self._copies(case.elements * bits / 8))
-        ]
+    def _steps(self, case: Case, bits: int) -> list[LayerStep]:
+        copies = self._copies(case.elements * bits / 8)
+        return [last_step(_shape(case, bits), case.lengths, self.device) for _ in range(copies)]
 
     def _entrants(self, case: Case) -> dict[str, Callable[[], Calls]]:
         """On a GPU the store is counted too, although the rivals' is not."""
-        operation = tq_kernels.step if self.device.type == "cuda" else tq_kernels.attend
 
         def build(bits: int) -> Calls:
-            return [
-                functools.partial(operation, *p.last_step()) for p in self._problems(case, bits)
-            ]
+            steps = self._steps(case, bits)
+            if self.device.type == "cuda":
+                return forward_pass(steps, _LAYERS)
+            return [functools.partial(tq_kernels.attend, *step) for step in steps]
 
         return {f"{bits}-bit": functools.partial(build, bits) for bits in WIDTHS}
 
@@ -187,10 +225,13 @@ class _Bench:
         yield "bandwidth", self.bandwidth
         for case in self.plan.decode:
             yield f"decode, {case}", functools.partial(self.decode, case)
+        yield "skewed", functools.partial(self.skewed, self.plan.skewed)
         for case in self.plan.scaling:
             yield f"scaling, {case}", functools.partial(self.scaling, case)
         yield "prefill", functools.partial(self.prefill, self.plan.prefill)
-        for case, bits in itertools.product(self.plan.sweep, WIDTHS):
+        # The sweep is of the Triton kernels, so a rehearsal with no GPU leaves it out.
+        swept = self.plan.sweep if self.device.type == "cuda" else ()
+        for case, bits in itertools.product(swept, WIDTHS):
             yield f"sweep, {bits}-bit", functools.partial(self.sweep, case, bits)
 
 

@@ -21,14 +21,23 @@ class Case(NamedTuple):
     head_dim: int
     kv_heads: int = 8
     group: int = 4
+    longest: int | None = None
+    """If given, the first request has this many tokens instead."""
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.longest or self.tokens] + [self.tokens] * (self.batch - 1)
 
     @property
     def elements(self) -> int:
-        return 2 * self.batch * self.tokens * self.kv_heads * self.head_dim
+        return 2 * sum(self.lengths) * self.kv_heads * self.head_dim
 
     def __str__(self) -> str:
         heads = f"{self.kv_heads * self.group}/{self.kv_heads}"
-        return f"{self.batch} x {self.tokens:,} tokens, {heads} heads of {self.head_dim}"
+        sizes = f"{self.batch} x {self.tokens:,}"
+        if self.longest:
+            sizes = f"{self.longest:,} and {self.batch - 1} x {self.tokens:,}"
+        return f"{sizes} tokens, {heads} heads of {self.head_dim}"
 
 
 def _queries(case: Case, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

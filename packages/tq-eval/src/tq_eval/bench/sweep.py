@@ -2,33 +2,34 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
+from tq_eval.bench.passes import LayerStep, forward_pass
 from tq_eval.bench.timing import Calls
-from tq_kernels.gpu import interpreter, launch, tuning
-from tq_kernels.gpu.device import inspect_device
-from tq_kernels.synthetic import Problem
+from tq_kernels import gpu as kernels
+from tq_kernels.gpu import tuning
+from tq_kernels.gpu.launcher import Launcher
 
 
-def configurations(problems: list[Problem], full: bool) -> dict[str, Callable[[], Calls]]:
-    """Without a GPU the launches run in Triton's interpreter, as a rehearsal."""
-    device = problems[0].cache.pages.device
-    gpu = inspect_device(device) if device.type == "cuda" else interpreter.start()
-    usual = tuning.paging(problems[0].cache, problems[0].shape.group, gpu)
-    grid = itertools.product((32, 64), (3, 5), (8, 12, 16, 24)) if full else [(64, 3, 8)]
+def configurations(
+    steps: Sequence[LayerStep], layers: int, full: bool
+) -> dict[str, Callable[[], Calls]]:
+    query, _, _, cache, _, scoring = steps[0]
+    gpu = kernels.inspect_device(query.device)
+    usual = tuning.paging(cache, query.shape[1] // cache.num_kv_heads, scoring, gpu)
+    grid = itertools.product((32, 64), (3, 5), (8, 12, 16)) if full else [(64, 3, 8)]
     others = (
         usual._replace(tile=tile, stages=stages, occupancy=warps) for tile, stages, warps in grid
     )
 
+    def run_layer(launcher: Launcher, step: LayerStep) -> None:
+        launcher.step(*step, torch.empty_like(step.query))
+
     def build(paging: tuning.Paging) -> Calls:
-        steps = (problem.last_step() for problem in problems)
-        plans = (
-            launch.attend_launches(*step, torch.empty_like(step[0]), gpu=gpu, paging=paging)
-            for step in steps
-        )
-        return [functools.partial(launch.run, launches, device) for launches in plans]
+        start = functools.partial(Launcher, query.device, gpu, paging)
+        return forward_pass(steps, layers, start, run_layer)
 
     return {
         f"{paging}{' (usual)' * (paging == usual)}": functools.partial(build, paging)

@@ -141,11 +141,7 @@ def _dot(
     codes: tl.tensor, by_row: tl.tensor, total: tl.tensor, ROWS_LEFT: tl.constexpr
 ) -> tl.tensor:
     """With `ROWS_LEFT` the sides swap. Each warp then owns whole rows, or its own eight tokens."""
-    if ROWS_LEFT:
-        total = tl.dot(by_row.T, codes.T, total.T).T
-    else:
-        total = tl.dot(codes, by_row, total)
-    return total
+    return tl.dot(by_row.T, codes.T, total.T).T if ROWS_LEFT else tl.dot(codes, by_row, total)
 
 
 @triton.constexpr_function

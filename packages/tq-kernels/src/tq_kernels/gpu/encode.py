@@ -192,6 +192,8 @@ def _round_run(
     copies = tl.broadcast_to(run[:, None, :], (TOKENS, COPIES, RUN)).reshape(TOKENS * COPIES, RUN)
     columns, codes, errors = split_interleaved(copies, RUN), (), ()
     for i in tl.static_range(RUN):
+        if COPIES > 8 and i % 4 == 3:
+            tl.debug_barrier()  # Loading all of the feedback early would take too many registers.
         x = columns[i].reshape(TOKENS * COPIES)
         for j in tl.static_range(i):
             x -= errors[j] * tl.load(feedback + j * stride + i)

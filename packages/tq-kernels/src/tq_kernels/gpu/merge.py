@@ -86,8 +86,9 @@ def finish_attention(
     row_sum = coded_weight * coded_sum + exact_weight
     if softmax.has_sinks:
         row_sum += tl.exp2(tl.load(softmax.sink_logits + head) * LOG2_E - row_max)
-    result = coded * (coded_weight / row_sum)[:, None]
-    result += exact_part.to(tl.float32) * (exact_weight / row_sum)[:, None]
+    normaliser = 1 / row_sum
+    result = coded * (coded_weight * normaliser)[:, None]
+    result += exact_part.to(tl.float32) * (exact_weight * normaliser)[:, None]
     target = row_at(out, row // GROUP, head)[:, None] + entries
     tl.store(target, saturated(result, out.data.dtype.element_ty), live[:, None] & real)
 

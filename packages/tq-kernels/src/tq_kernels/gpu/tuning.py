@@ -127,6 +127,6 @@ def encoding(widest: int, gpu: Gpu) -> dict[str, int]:
     if width <= 128:
         tokens, warps = 64 if gpu.arch == 90 else 32, 4
     else:
-        tokens, warps = 8192 // width, 8 if gpu.arch == 90 or width == 256 else 16
+        tokens, warps = 8192 // width, 8
     tiles = {"TOKENS": tokens, "WIDTH": width, "THREADS": 32 * warps}
-    return tiles | _launch(warps, 3 if width <= 256 else 2, max(8, warps))
+    return tiles | _launch(warps, 3 if width <= 256 else 2)
