@@ -110,8 +110,8 @@ def _loops(body: list[Instruction | Loop]) -> Iterator[Loop]:
             yield from _loops(item.body)
 
 
-def _look_ups(loop: Loop) -> int:
-    return sum(isinstance(i, Instruction) and "levels" in i.functions for i in loop.body)
+def _products(loop: Loop) -> int:
+    return sum(isinstance(i, Instruction) and i.name.endswith("MMA") for i in loop.body)
 
 
 def _overlaps_loads(loop: Loop) -> bool:
@@ -137,7 +137,7 @@ def check(case: Case) -> list[Verdict]:
             # rows keep up with memory only if they load while they work.
             programs = launch.grid[0] * launch.grid[1]
             waves = programs / (_MULTIPROCESSORS * resident_blocks(code, case.arch))
-            loop = max(_loops(code.body), key=_look_ups)
+            loop = max(_loops(code.body), key=_products)
             is_pipelined = launch.options["ROWS"] > 16 or _overlaps_loads(loop)
             line += f", {waves:.2f} waves" + ("" if is_pipelined else ", loads not pipelined")
             passed &= waves <= 1 and is_pipelined

@@ -93,7 +93,7 @@ def _stage_step(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic) 
 
 
 def _prepare(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic) -> Workload:
-    tiles, shape, dim = named["TILES"], traffic.shape, traffic.key_dim
+    tiles, shape, dim = named["TILES"].value, traffic.shape, traffic.key_dim
     roles = {"attend_exact", "_map_queries", "stage_tokens"}
     sequences = len(traffic.lengths) * shape.num_kv_heads
 

@@ -15,8 +15,8 @@ ENGINE_RATE = 600e6
 """About what FlashAttention-3 reports for long sequences (Shah et al., 2024)."""
 CHUNK_RATE = 200e6
 """Our kernel on the chunk's own tokens."""
-CODES_RATE = 330e6
-WIDE_CODES_RATE = 100e6
+CODES_RATE = 400e6
+WIDE_CODES_RATE = 140e6
 """Above a head size of 256, fewer queries share each look-up of the codes."""
 READ_RATE = 80e6
 SLAB_MICROSECONDS = 80

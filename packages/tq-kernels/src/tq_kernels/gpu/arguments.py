@@ -24,12 +24,11 @@ _WIDEST_LOAD = 16
 
 
 def sides(cache: LayerCache) -> dict[str, Any]:
-    """The compile-time arguments `KEYS` and `VALUES`."""
+    """The compile-time arguments `KEYS` and `VALUES`. Triton 3.6 needs such tuples marked."""
     keys, values, layout = cache.keys, cache.values, cache.layout
-    return {
-        "KEYS": Side(keys.dim, keys.width, 0, layout.key_placements),
-        "VALUES": Side(values.dim, values.width, cache.value_offset, layout.value_placements),
-    }
+    key_side = Side(keys.dim, keys.width, 0, layout.key_placements)
+    value_side = Side(values.dim, values.width, cache.value_offset, layout.value_placements)
+    return {"KEYS": tl.constexpr(key_side), "VALUES": tl.constexpr(value_side)}
 
 
 def rows(tensor: torch.Tensor) -> Rows:

@@ -173,7 +173,7 @@ def _load_queries(
         narrowed = (segments[s] * (_LARGEST_QUERY / largest)).to(tl.float16)
         parts = split_interleaved(narrowed, parts_of(placement(KEYS, s).bits))
         queries += ([part.T for part in parts],)
-    return queries, largest / _LARGEST_QUERY, offset
+    return queries, largest * (1 / _LARGEST_QUERY), offset
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from tq_kernels.gpu.arithmetic import (
     split_interleaved,
 )
 from tq_kernels.gpu.lookup import field_of, parts_of, planes_of
-from tq_kernels.gpu.memory import PAGE_TOKENS, RUN, load_fields
+from tq_kernels.gpu.memory import PAGE_TOKENS, RUN, load_fields, start_loads
 from tq_kernels.gpu.staging import ENTRY_FIELDS, QueueEntry
 
 _REACH = tl.constexpr(tables.REACH)
@@ -80,11 +80,13 @@ def encode_queue(
         _pointer(entry.segments, tl.int64) + tl.program_id(2) % num_segments * _RECORD_FIELDS
     )
     segment = SegmentRecord(*load_fields(record_at, _RECORD_FIELDS))
+    start_loads()
     if (first_token >= entry.num_tokens) | (head >= segment.kv_heads):
         return
     token = first_token + tl.arange(0, TOKENS)
     live, bits, width = token < entry.num_tokens, segment.bits.to(tl.int32), _size(segment.width)
 
+    target_rms = tl.load(rounding.target_rms + bits)
     COPIES: tl.constexpr = THREADS // TOKENS
     copy = tl.arange(0, THREADS)
     writes = (first_token + copy // COPIES < entry.num_tokens) & (copy % COPIES == 0)
@@ -99,7 +101,7 @@ def encode_queue(
     pending, probe = _analyse(inputs, live, segment, head, WIDTH)
     wanted = tl.sum(probe * pending, 1)
     rms = tl.sqrt(tl.sum(pending * pending, 1) / width)
-    pending *= (tl.load(rounding.target_rms + bits) / tl.where(rms > 0, rms, 1))[:, None]
+    pending *= (target_rms / tl.where(rms > 0, rms, 1))[:, None]
 
     # Within a run coordinates are rounded one by one. A product then takes each error from its own
     # coordinate and feeds it to the later ones, so that `pending` ends up as the levels.

@@ -171,7 +171,12 @@ class Launcher:
                 *(call.num_rows, batch.size, row_blocks, batch.page_table.stride(0)),
             ),
             arguments.sides(cache)
-            | {"KV_HEADS": cache.num_kv_heads, "GROUP": call.group, "TILES": tiles, **options},
+            | {
+                "KV_HEADS": cache.num_kv_heads,
+                "GROUP": call.group,
+                "TILES": tl.constexpr(tiles),
+                **options,
+            },
         )
         return mapped, exact
 

@@ -177,7 +177,6 @@ def load_fields(start: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     fields = ()
     for i in tl.static_range(COUNT):
         fields += (tl.load(start + i),)
-    start_loads()
     return fields
 
 

@@ -127,6 +127,7 @@ def _load_tasks(work: WorkList, num_tasks: tl.tensor, programs: tl.tensor) -> _T
     number = tl.program_id(0) * TASKS + tl.arange(0, TASKS)
     total, listed = total_cost(work, num_tasks), tl.minimum(number, num_tasks - 1)
     task = load_task(work, listed)
+    start_loads()
     first_slot, end_slot = task_slots(task, listed, program_share(total, programs))
     end_row = tl.where(number < num_tasks, task.end_row, 0)
     return _Tasks(task.first_row, end_row, first_slot, end_slot)

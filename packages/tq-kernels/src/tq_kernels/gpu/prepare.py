@@ -112,21 +112,24 @@ def _map_queries(
     TILES: tl.constexpr,
 ) -> None:
     """Fill one run of columns in the rows `index` of `mapped`, from the vectors at `queries`."""
-    columns = run * TILES.mapped_columns + tl.arange(0, TILES.mapped_columns)
+    ROWS: tl.constexpr = TILES.mapped_rows
+    COLUMNS: tl.constexpr = TILES.mapped_columns
+    ENTRIES: tl.constexpr = TILES.mapped_entries
+    columns = run * COLUMNS + tl.arange(0, COLUMNS)
     directions = keys.synthesis + (kv_head * KEYS.width + columns[:, None]) * KEYS.dim
     # The map is the left operand, so that the warps divide it between them.
-    result = tl.zeros((TILES.mapped_columns, TILES.mapped_rows), tl.float32)
-    offset = tl.zeros((TILES.mapped_rows,), tl.float32)
-    for first in tl.range(0, KEYS.dim, TILES.mapped_entries, num_stages=3):
-        entries = first + tl.arange(0, TILES.mapped_entries)[None, :]
+    result = tl.zeros((COLUMNS, ROWS), tl.float32)
+    offset = tl.zeros((ROWS,), tl.float32)
+    for first in tl.range(0, KEYS.dim, ENTRIES, num_stages=3):
+        entries = first + tl.arange(0, ENTRIES)[None, :]
         real = entries < KEYS.dim
         synthesis = tl.load(directions + entries, (columns < KEYS.width)[:, None] & real, 0)
         mean = tl.load(keys.mean + kv_head * KEYS.dim + entries, real, 0)
         part = tl.load(queries[:, None] + entries, live[:, None] & real, 0)
         offset += tl.sum(part.to(tl.float32) * mean, 1)
         # With several trips Triton overlaps the loads itself, and pinning would stop it.
-        terms = split_bfloat16(synthesis, KEYS.dim <= TILES.mapped_entries)
-        if KEYS.dim <= TILES.mapped_entries:
+        terms = split_bfloat16(synthesis, KEYS.dim <= ENTRIES)
+        if KEYS.dim <= ENTRIES:
             part = pinned(part)
         result = precise_dot(terms, split_bfloat16(part.T), result)
     target = mapped.vectors + index[None, :] * KEYS.width + columns[:, None]

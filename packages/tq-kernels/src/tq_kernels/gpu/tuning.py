@@ -129,4 +129,4 @@ def encoding(widest: int, gpu: Gpu) -> dict[str, int]:
     else:
         tokens, warps = 8192 // width, 8
     tiles = {"TOKENS": tokens, "WIDTH": width, "THREADS": 32 * warps}
-    return tiles | _launch(warps, 3 if width <= 256 else 2)
+    return tiles | _launch(warps, 3 if width <= 256 else 2 if gpu.arch <= 100 else 1)

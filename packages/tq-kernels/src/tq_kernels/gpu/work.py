@@ -30,7 +30,7 @@ TASK_COST = tl.constexpr(1)
 """What starting a piece and writing its result cost, in the list's units."""
 
 PLANNED_TASKS = tl.constexpr(256)
-SEARCHED_TASKS = tl.constexpr(256)
+SEARCHED_TASKS = tl.constexpr(128)
 _BEYOND = tl.constexpr(2**31 - 1)
 
 
