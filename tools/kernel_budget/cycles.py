@@ -5,7 +5,6 @@ Latencies are round figures from microbenchmarks of Ampere and Hopper.
 """
 
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -62,13 +61,14 @@ def _tensor_cycles(instruction: Instruction) -> int:
     return 4 if instruction.name == "HMMA" else 0
 
 
-def pipe_cycles(body: list[Instruction | Loop], route: Route, trips: float = 1) -> Counter[str]:
+def pipe_cycles(body: list[Instruction | Loop], route: Route, trips: float = 1) -> dict[str, float]:
     """How long one warp occupies its scheduler's `issue` port, `integer` pipe and `tensor` core."""
-    busy: Counter = Counter()
+    busy = dict.fromkeys(("issue", "integer", "tensor"), 0.0)
     for item in body:
         if isinstance(item, Loop):
             if own := route.trips_of(item):
-                busy += pipe_cycles(item.body, route, own)
+                for pipe, cycles in pipe_cycles(item.body, route, own).items():
+                    busy[pipe] += cycles
         elif route.takes(item):
             busy["issue"] += trips
             busy["integer"] += 2 * trips * bool(_INTEGER_PIPE.fullmatch(item.name))

@@ -7,7 +7,7 @@ no byte is taken to move during it, which overstates the time.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -33,9 +33,9 @@ _REGISTERS_PER_SCHEDULER = 16384
 
 
 class Blocks(NamedTuple):
-    """`count` blocks that take one route, and each move `nbytes` to or from the L2 cache."""
+    """A `number` of blocks that take one route, and each move `nbytes` to or from the L2 cache."""
 
-    count: int
+    number: int
     route: Route
     nbytes: float
 
@@ -64,8 +64,8 @@ def resident_blocks(code: MachineCode, arch: int) -> int:
 
 
 def estimate(code: MachineCode, workload: Workload) -> Estimate:
-    kinds = [kind for kind in workload.blocks if kind.count]
-    counts = [kind.count for kind in kinds]
+    kinds = [kind for kind in workload.blocks if kind.number]
+    counts = [kind.number for kind in kinds]
     serial = [serial_cycles(code.body, kind.route) for kind in kinds]
     routes = [replace(route, trips={**route.trips, **workload.lead_trips}) for _, route, _ in kinds]
     leader = max(routes, key=lambda route: serial_cycles(code.body, route))
@@ -77,13 +77,13 @@ def estimate(code: MachineCode, workload: Workload) -> Estimate:
 
     # The busiest multiprocessor has this share of all the work.
     share = math.ceil(blocks / MULTIPROCESSORS) / blocks
-    busy: Counter = Counter()
+    busy: defaultdict[str, float] = defaultdict(float)
     for count, route, _ in kinds:
         for pipe, cycles in pipe_cycles(code.body, route).items():
             busy[pipe] += count * code.warps * cycles
     for pipe, cycles in busy.items():
         limits[pipe] = share * cycles / _SCHEDULERS / PIPE_EFFICIENCY - computing
-    l2_bytes = sum(kind.count * kind.nbytes for kind in kinds)
+    l2_bytes = sum(kind.number * kind.nbytes for kind in kinds)
     limits["L2"] = max(
         l2_bytes / L2_BYTES_PER_US * CYCLES_PER_US,
         max(share * l2_bytes, *(kind.nbytes for kind in kinds)) / PORT_BYTES_PER_CYCLE,

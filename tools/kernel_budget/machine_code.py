@@ -77,7 +77,7 @@ def _disassemble(compiled: CompiledKernel) -> MachineCode:
         cubin.flush()
 
         def tool(name: str, *flags: str) -> str:
-            command = [_TOOLS / name, *flags, cubin.name]
+            command = [str(_TOOLS / name), *flags, cubin.name]
             return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
 
         usage, listing = tool("cuobjdump", "-res-usage"), tool("nvdisasm", "-gi", "-hex", "-c")

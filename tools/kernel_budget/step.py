@@ -75,6 +75,7 @@ def time_layer(operation: str, traffic: Traffic) -> list[Timed]:
     return timed
 
 
-def flash_attention_microseconds(traffic: Traffic) -> float:
+def flash_attention_microseconds(traffic: Traffic, fp8: bool = False) -> float:
     nbytes = sum(traffic.lengths) * traffic.shape.num_kv_heads * traffic.exact_token_bytes
+    nbytes //= 2 if fp8 else 1
     return h100.FLASH_ATTENTION_FIXED_US + nbytes / h100.DRAM_BYTES_PER_US

@@ -51,7 +51,8 @@ def _speed_ups() -> Iterator[Verdict]:
         timed, rival = time_layer("step", traffic), flash_attention_microseconds(traffic)
         ratio = rival / _total(timed)
         line = f"tq{bits}, {batch} x {context // _K}k: {_total(timed):.1f} us, "
-        line += f"{ratio:.2f}x bf16 FlashAttention's speed (at least {target}x)"
+        line += f"{ratio:.2f}x bf16 FlashAttention's speed (at least {target}x), "
+        line += f"{flash_attention_microseconds(traffic, fp8=True) / _total(timed):.2f}x FP8's"
         yield line + _details(timed), ratio >= target
 
 

@@ -119,7 +119,7 @@ def _prepare(grid: tuple[int, ...], named: dict[str, Any], traffic: Traffic) -> 
         (dim + rows) * columns * _FLOAT32 + rows * dim * shape.dtype.itemsize,
     )
     new_bytes = sequences * traffic.new * traffic.exact_token_bytes
-    others = grid[0] - exact.count - mapping.count
+    others = grid[0] - exact.number - mapping.number
     staging, staged = _staging(others, traffic, Route({}, roles - {"stage_tokens"}))
     dram = sequences * stored * traffic.exact_token_bytes + named["keys"].synthesis.nbytes
     # The new keys and values come from the layer's projection, as the queries do.

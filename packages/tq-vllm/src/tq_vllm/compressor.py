@@ -126,7 +126,8 @@ class Compressor:
     ) -> None:
         """Allocate, for a moment, the most that a step of this many tokens would."""
         keys, values, _ = self.codecs
-        needed = tq_kernels.scratch_bytes(*query.shape[:2], self.max_num_seqs, keys, values)
+        tokens, heads, _ = query.shape
+        needed = tq_kernels.scratch_bytes(tokens, heads, self.max_num_seqs, keys, values)
         if self.prefill is not None:
             expanded = self.layer.expand(key[:1], value[:1])
             slab = max(len(query), (self.layer.scoring.sliding_window or SLAB_TOKENS))

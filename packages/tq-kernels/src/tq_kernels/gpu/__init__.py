@@ -5,6 +5,8 @@ import torch
 from tq_kernels.gpu.device import inspect_device
 from tq_kernels.gpu.launcher import Launcher
 
+__all__ = ["inspect_device", "start_pass"]
+
 
 def start_pass(device: torch.device) -> Launcher:
     return Launcher(device, inspect_device(device))

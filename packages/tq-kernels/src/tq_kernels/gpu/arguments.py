@@ -44,14 +44,9 @@ def pages(cache: LayerCache) -> Pages:
 
 
 def exact_pool(pool: torch.Tensor, table: torch.Tensor) -> ExactPool:
-    return ExactPool(
-        pool,
-        *pool.stride()[:3],
-        tl.constexpr(pool.shape[2]),
-        table,
-        table.stride(0),
-        table.shape[1],
-    )
+    block_stride, head_stride, token_stride, _ = pool.stride()
+    strides, block_tokens = (block_stride, head_stride, token_stride), tl.constexpr(pool.shape[2])
+    return ExactPool(pool, *strides, block_tokens, table, table.stride(0), table.shape[1])
 
 
 def sequences(cache: LayerCache, batch: Batch, window: int | None) -> Sequences:

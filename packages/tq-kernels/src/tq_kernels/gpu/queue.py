@@ -24,10 +24,10 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 
 
 class _Segments(NamedTuple):
-    """A layer's records, on the device. Empty ones, with no heads, follow the first `count`."""
+    """A layer's records, on the device. Empty ones, with no heads, pad the table."""
 
     table: torch.Tensor
-    count: int
+    num_segments: int
     widest: int
     reached: tuple[torch.Tensor, ...]
     """The tensors whose addresses the table holds."""
@@ -77,7 +77,7 @@ class EncoderQueue:
         if not waiting:
             return []
         staged = [staging.vectors for _, staging in waiting]
-        num_segments = max(segments.count for segments, _ in waiting)
+        num_segments = max(segments.num_segments for segments, _ in waiting)
         options = tuning.encoding(max(segments.widest for segments, _ in waiting), self._gpu)
         grid = (
             cdiv(max(len(vectors) for vectors in staged), options["TOKENS"]),

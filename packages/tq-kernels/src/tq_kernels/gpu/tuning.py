@@ -54,56 +54,69 @@ def _widest(cache: LayerCache) -> int:
 
 
 def preparing(cache: LayerCache, rows: int, gpu: Gpu) -> tuple[PrepareTiles, dict[str, int]]:
-    widest, itemsize = _widest(cache), cache.recent.itemsize
-    tile = max(16, min(64, 16384 // (widest * itemsize)))
+    """The tiles and options of `prepare`, where a sequence has up to `rows` rows."""
+    widest, itemsize, is_hopper = _widest(cache), cache.recent.itemsize, gpu.arch == 90
+    tokens = max(16, min(64, 16384 // (widest * itemsize)))
     warps = 4 if widest <= 128 else 8
-    if rows <= _DECODE_ROWS:
-        if cache.latent and itemsize == 2:
-            tile = max(tile, 32)  # The keys' tile holds the values too.
-        entries = next_power_of_2(cache.keys.dim) if cache.keys.dim <= 128 else 64
-        tiles = PrepareTiles(
-            16, tile, 32, 64 if gpu.arch == 90 and warps == 4 else 32, entries, 32 * warps
-        )
-        return tiles, _launch(warps, 1, 12 if warps == 4 and cache.keys.dim == widest else 8)
-    # Only Hopper multiplies straight from shared memory; the others need registers for a tile.
-    block, tile = min(tile, next_power_of_2(rows)), tile if gpu.arch == 90 else min(tile, 32)
-    if gpu.arch != 90 and cache.values.dim < widest:
-        block = min(block, 32)  # Masking a padded head takes registers too.
-    return PrepareTiles(block, tile, 64, 64, 32, 32 * warps), _launch(warps, 2)
+    if rows > _DECODE_ROWS:
+        block = min(tokens, next_power_of_2(rows))
+        if not is_hopper:
+            # Only Hopper multiplies straight from shared memory. The others need registers for a
+            # tile, and more to mask a padded head.
+            tokens = min(tokens, 32)
+            block = min(block, 32) if cache.values.dim < widest else block
+        return PrepareTiles(block, tokens, 64, 64, 32, 32 * warps), _launch(warps, 2)
+
+    if cache.latent and itemsize == 2:
+        tokens = max(tokens, 32)  # The keys' tile holds the values too.
+    tiles = PrepareTiles(
+        exact_rows=_DECODE_ROWS,
+        exact_tokens=tokens,
+        mapped_rows=32,
+        mapped_columns=64 if is_hopper and warps == 4 else 32,
+        mapped_entries=next_power_of_2(cache.keys.dim) if cache.keys.dim <= 128 else 64,
+        threads=32 * warps,
+    )
+    return tiles, _launch(warps, 1, occupancy=12 if _is_plain(cache) else 8)
+
+
+def _is_plain(cache: LayerCache) -> bool:
+    """Whether keys and values are one small, unpadded segment each. Others need more registers."""
+    keys, values = cache.keys, cache.values
+    is_whole = len(keys.segments) == len(values.segments) == 1
+    return is_whole and keys.width == values.width == _widest(cache) <= 128
 
 
 def paging(cache: LayerCache, rows: int, scoring: Scoring, gpu: Gpu) -> Paging:
+    """How `attend_pages` runs, where a sequence has up to `rows` rows."""
     widest, segments = _widest(cache), cache.keys.segments + cache.values.segments
-    is_plain = len(segments) == 2 and cache.keys.width == cache.values.width == widest <= 128
     stages, occupancy = 5, 8
     if widest > 256:
         rows, tile, warps = 16, 64, 8
     elif rows > _DECODE_ROWS:
         rows = min(next_power_of_2(rows), 64 if len(segments) == 2 else 32)
+        tile = 64 if _is_plain(cache) and gpu.arch == 90 else 32
         warps = 4 if widest <= 128 else 8
-        tile = 64 if is_plain and gpu.arch == 90 else 32
-        stages = 5 if is_plain else 3
+        stages = 5 if _is_plain(cache) else 3
     else:
-        rows, narrow = max(8, next_power_of_2(rows)), max(s.bits for s in segments) < 4
-        tile, warps = 64 if narrow and widest <= 128 and rows == 8 else 32, max(1, widest // 128)
+        rows = max(8, next_power_of_2(rows))
+        is_narrow = max(segment.bits for segment in segments) < 4
+        tile = 64 if is_narrow and widest <= 128 and rows == 8 else 32
+        warps = max(1, widest // 128)
         if not gpu.use_ptx:
             warps *= 2  # The portable look-up holds each code in a register of its own.
-        # Anything beyond the plainest loop needs more registers than twelve warps would leave it.
-        has_rules = scoring.sliding_window or scoring.soft_cap
-        if is_plain and rows == 8 and gpu.use_ptx and not has_rules:
+        elif _is_plain(cache) and rows == 8 and not (scoring.sliding_window or scoring.soft_cap):
             occupancy = 12
+    fitting = max(1, shared_bytes(gpu.arch) // _paging_shared_bytes(cache, rows, tile))
+    return Paging(rows, tile, warps, stages, min(occupancy, fitting * warps))
 
-    # A program keeps two tiles of codes in shared memory, with its queries and one tile's weights.
-    sides = [cache.keys] if cache.latent else [cache.keys, cache.values]
-    codes = sum(
-        max(next_power_of_2(s.width), 128 // s.bits) * s.bits // 8 + 4
-        for c in sides
-        for s in c.segments
-    )
-    queries = sum(max(next_power_of_2(s.width), 128) for s in cache.keys.segments)
-    needed = 2 * tile * codes + 2 * rows * (queries + tile) + 1024
-    occupancy = min(occupancy, max(1, shared_bytes(gpu.arch) // needed) * warps)
-    return Paging(rows, tile, warps, stages, max(occupancy, warps))
+
+def _paging_shared_bytes(cache: LayerCache, rows: int, tile: int) -> int:
+    """A program keeps two tiles of codes and scales, its queries, and one tile's weights."""
+    stored = cache.keys.segments + (() if cache.latent else cache.values.segments)
+    token_bytes = sum(max(16, next_power_of_2(s.width) * s.bits // 8) + 4 for s in stored)
+    query_entries = sum(max(128, next_power_of_2(s.width)) for s in cache.keys.segments)
+    return 2 * tile * token_bytes + 2 * rows * (query_entries + tile) + 1024
 
 
 def combining(cache: LayerCache) -> dict[str, int] | None:
@@ -125,8 +138,9 @@ def encoding(widest: int, gpu: Gpu) -> dict[str, int]:
     """The options of `encode_queue`, for segments up to `widest`."""
     width = next_power_of_2(widest)
     if width <= 128:
-        tokens, warps = 64 if gpu.arch == 90 else 32, 4
+        tokens, warps, stages = 64 if gpu.arch == 90 else 32, 4, 3
+    elif width == 256:
+        tokens, warps, stages = 32, 8, 3
     else:
-        tokens, warps = 8192 // width, 8
-    tiles = {"TOKENS": tokens, "WIDTH": width, "THREADS": 32 * warps}
-    return tiles | _launch(warps, 3 if width <= 256 else 2 if gpu.arch <= 100 else 1)
+        tokens, warps, stages = 16, 8, 2 if gpu.arch <= 100 else 1
+    return {"TOKENS": tokens, "WIDTH": width, "THREADS": 32 * warps, **_launch(warps, stages)}
