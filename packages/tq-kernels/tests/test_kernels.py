@@ -27,7 +27,9 @@ def layout(keys, values):
 SHAPES = {
     **{f"head-{dim}": Shape.uniform(dim) for dim in (16, 64, 80, 96, 128, 192, 256, 512)},
     **{f"{b}-bit-head-{dim}": Shape.uniform(dim, b) for b in (1, 2, 3) for dim in (64, 80, 128)},
-    "bfloat16": Shape.uniform(64, dtype=torch.bfloat16),
+    "bfloat16": Shape.uniform(128, dtype=torch.bfloat16),
+    "bfloat16-head-64": Shape.uniform(64, dtype=torch.bfloat16),
+    "bfloat16-head-256": Shape.uniform(256, num_kv_heads=1, dtype=torch.bfloat16),
     "float16": Shape.uniform(64, dtype=torch.float16),
     "no-sinks": Shape.uniform(64, num_sinks=0, window=1),
     "wide-window": Shape.uniform(64, num_sinks=70, window=50),
@@ -52,7 +54,7 @@ def store_in_steps(function, problem, *boundaries):
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_store_equals_the_twin(kernels, shape):
     shape = replace(shape, num_kv_heads=2 if shape.layout.keys[0].width < 64 else 1)
-    lengths = [66, 0, 13] if shape.layout.keys[0].width <= 64 else [13, 0, 3]
+    lengths = [66, 0, 13]
     actual, batch = store_in_steps(store, Problem(shape, lengths, kernels))
     assert_same_store(
         actual, store_in_steps(twin.store, Problem(shape, lengths, kernels))[0], batch
@@ -75,7 +77,16 @@ def test_decode_equals_the_twin(kernels, shape):
 
 
 @pytest.mark.parametrize(
-    "name", ["head-80", "head-256", "3-bit-head-64", "bfloat16", "four-segments", "latent-3-bit"]
+    "name",
+    [
+        "head-80",
+        "bfloat16-head-64",
+        "bfloat16-head-256",
+        "3-bit-head-64",
+        "bfloat16",
+        "four-segments",
+        "latent-3-bit",
+    ],
 )
 def test_prefill_equals_the_twin(kernels, name):
     check_attention(SHAPES[name], [170], [240], kernels)
@@ -126,7 +137,7 @@ def test_latent_attention_with_many_heads(kernels, heads, bits):
 
 @pytest.mark.parametrize("tokens", [2, 4, 8])
 def test_speculative_tokens(kernels, tokens):
-    check_attention(Shape.uniform(128, num_kv_heads=1), [150], [150 + tokens], kernels)
+    check_attention(SHAPES["bfloat16"], [150], [150 + tokens], kernels)
 
 
 @pytest.mark.parametrize(

@@ -208,6 +208,7 @@ class _Bench:
 
     def _steps(self, case: Case, bits: int) -> list[LayerStep]:
         copies = self._copies(case.elements * bits / 8)
+        copies = min(copies, _LAYERS) if self.device.type == "cuda" else copies
         return [last_step(_shape(case, bits), case.lengths, self.device) for _ in range(copies)]
 
     def _entrants(self, case: Case) -> dict[str, Callable[[], Calls]]:

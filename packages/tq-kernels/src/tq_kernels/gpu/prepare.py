@@ -131,6 +131,10 @@ def _map_queries(
         terms = split_bfloat16(synthesis, KEYS.dim <= ENTRIES)
         if KEYS.dim <= ENTRIES:
             part = pinned(part)
+        else:
+            # On Hopper, a loaded tile that is multiplied as it is gets overwritten by the next
+            # load while the product still reads it. Converting it makes Triton copy it first.
+            part = part.to(tl.float32)
         result = precise_dot(terms, split_bfloat16(part.T), result)
     target = mapped.vectors + index[None, :] * KEYS.width + columns[:, None]
     tl.store(target, result * scale, live[None, :] & (columns < KEYS.width)[:, None])
