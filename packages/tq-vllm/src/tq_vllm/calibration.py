@@ -1,4 +1,4 @@
-"""Calibrate with the model that the worker has just loaded, before any page exists."""
+"""Calibrate with the model that the worker has loaded, without touching its KV cache."""
 
 import contextlib
 import functools
@@ -16,6 +16,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.sequence import IntermediateTensors
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tq_cache import Profile
@@ -23,9 +24,26 @@ from tq_cache.calibration import cached_profile
 from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.identity import Identity
 from tq_cache.sample import calibration_sample
+from tq_core.precision import without_autocast
 from tq_vllm.layers import Layer
 from tq_vllm.memory import recurrent_layers
 from tq_vllm.ranks import Ranks
+
+
+@contextlib.contextmanager
+def default_torch_settings() -> Iterator[None]:
+    """Shields calibration from the settings of a trainer that runs the engine in its own process.
+
+    vLLM runs its model in inference mode, and the buffers that it made there can be written only
+    in that mode.
+    """
+    with (
+        without_autocast(),
+        torch.inference_mode(),
+        torch.device("cpu"),
+        set_default_torch_dtype(torch.float32),
+    ):
+        yield
 
 
 def model_identity(config: VllmConfig, model: torch.nn.Module, ranks: Ranks) -> Identity:
@@ -49,20 +67,12 @@ def find_profile(
     """The whole model's profile, and where it came from."""
     if path is not None:
         return Profile.load(path, identity), f"read from {path}"
-    config, model_config = runner.vllm_config, runner.model_config
+    model_config = runner.model_config
     tokenizer = cached_tokenizer_from_config(model_config)
-    # These keep buffers for one step's tokens, so a pass may be no longer.
-    buffered = (
-        config.lora_config
-        or model_config.is_moe
-        or model_config.is_hybrid
-        or model_config.is_multimodal_model
-    )
     sample = calibration_sample(
         None if tokenizer is None else tokenizer.encode,
         model_config.get_vocab_size(),
         model_config.max_model_len,
-        config.scheduler_config.max_num_batched_tokens if buffered else None,
     )
     run = functools.partial(_run, runner, layers)
     return cached_profile(identity, sample, run, runner.device, ranks)

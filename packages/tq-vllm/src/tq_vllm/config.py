@@ -7,8 +7,9 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
-from tq_cache import Preset, get_preset
+from tq_cache import Preset, UsageError, get_preset
 from tq_cache.presets import OPTIONS
+from tq_cache.sample import PASSAGE_TOKENS
 from tq_kernels import PAGE_TOKENS
 from tq_vllm import host
 
@@ -49,18 +50,18 @@ def read_options(config: VllmConfig) -> Options:
     """From `--additional-config '{"turboquant": {...}}'`."""
     given = config.additional_config.get("turboquant", {})
     if not isinstance(given, dict):
-        raise ValueError(f'"turboquant" in --additional-config must be an object, not {given!r}')
+        raise UsageError(f'"turboquant" in --additional-config must be an object, not {given!r}')
     known = (*OPTIONS, "profile", *_CHOICES)
     if unknown := sorted(given.keys() - known):
-        raise ValueError(f"unknown option {unknown[0]!r}; TurboQuant's are {', '.join(known)}")
+        raise UsageError(f"unknown option {unknown[0]!r}; TurboQuant's are {', '.join(known)}")
     options = dict(given)
     profile = options.pop("profile", None)
     if not isinstance(profile, str | None):
-        raise ValueError(f"the TurboQuant profile must be a path, not {profile!r}")
+        raise UsageError(f"the TurboQuant profile must be a path, not {profile!r}")
     chosen = {name: options.pop(name, choices[0]) for name, choices in _CHOICES.items()}
     for name, value in chosen.items():
         if value not in _CHOICES[name]:
-            raise ValueError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}")
+            raise UsageError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}")
     preset = host.preset_name(config)
     assert preset is not None
     flagged = [int(n) for n in config.cache_config.kv_cache_dtype_skip_layers if n.isdecimal()]
@@ -68,8 +69,8 @@ def read_options(config: VllmConfig) -> Options:
     return Options(get_preset(preset, **options), profile, **chosen)
 
 
-def unsupported(feature: str, remedy: str = _ANOTHER_DTYPE) -> ValueError:
-    return ValueError(f"TurboQuant does not support {feature}. {remedy}.")
+def unsupported(feature: str, remedy: str = _ANOTHER_DTYPE) -> UsageError:
+    return UsageError(f"TurboQuant does not support {feature}. {remedy}.")
 
 
 def prefill_engine(config: VllmConfig) -> str | None:
@@ -151,6 +152,21 @@ def _check(config: VllmConfig, options: Options) -> None:
     _check_connector(config)
 
 
+def _make_room_for_calibration(config: VllmConfig) -> None:
+    """Sizes the model's buffers for a calibration pass, and leaves the steps as the user set them.
+
+    Experts, recurrent layers, multimodal models and LoRA keep buffers of `max_num_batched_tokens`.
+    """
+    model, scheduler = config.model_config, config.scheduler_config
+    has_buffers = config.lora_config or model.is_moe or model.is_hybrid or model.is_multimodal_model
+    step_tokens = scheduler.max_num_batched_tokens
+    pass_tokens = 2 * min(PASSAGE_TOKENS, model.max_model_len)
+    if has_buffers and step_tokens < pass_tokens:
+        scheduled_tokens = scheduler.max_num_scheduled_tokens or step_tokens
+        scheduler.max_num_scheduled_tokens = min(scheduled_tokens, step_tokens)
+        scheduler.max_num_batched_tokens = pass_tokens
+
+
 def configure(config: VllmConfig) -> None:
     """Refuse what is unsupported, and adjust the rest. vLLM may call it again on the result."""
     if config.model_config is None:
@@ -174,6 +190,7 @@ def configure(config: VllmConfig) -> None:
     cache.kv_cache_dtype_skip_layers = sorted(skipped)
     if (draft := config.speculative_config) is not None and draft.kv_cache_dtype is None:
         draft.kv_cache_dtype = "auto"
+    _make_room_for_calibration(config)
     for fusion in _CACHE_FUSIONS:
         setattr(config.compilation_config.pass_config, fusion, False)
     if cache.prefix_cache_retention_interval == 0 and not config.model_config.is_hybrid:

@@ -2,7 +2,10 @@
 
 A cache dtype cannot choose its backend, its block size or its planner, nor adjust the rest of the
 configuration. The platform does all that, so four of its methods are wrapped. For other dtypes the
-wrappers only delegate. This module is imported before vLLM's configuration classes exist.
+wrappers only delegate. Nor can it bound prefix hits or learn of a weight reload, so one method of
+the scheduler and one of the engine core are wrapped too.
+
+This module is imported before vLLM's configuration classes exist.
 """
 
 import contextlib
@@ -78,12 +81,50 @@ def install() -> None:
             usual_block_size(vllm_config)
 
     def get_kv_cache_config_builder_cls(vllm_config: Any) -> str:
-        return "tq_vllm.planner.Planner" if preset_name(vllm_config) else usual_planner(vllm_config)
+        if not preset_name(vllm_config):
+            return usual_planner(vllm_config)
+        # The engine core plans its cache before it builds its scheduler, in the same process.
+        _wrap_engine_core()
+        return "tq_vllm.planner.Planner"
 
     current_platform.check_and_update_config = check_and_update_config
     current_platform.get_attn_backend_cls = get_attn_backend_cls
     current_platform.update_block_size_for_backend = update_block_size_for_backend
     current_platform.get_kv_cache_config_builder_cls = get_kv_cache_config_builder_cls
+
+
+@functools.cache
+def _wrap_engine_core() -> None:
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.core import EngineCore
+
+    from tq_vllm import hits, reloading
+
+    _wrap(Scheduler, "__init__", hits.init_scheduler)
+    _wrap(EngineCore, "collective_rpc", reloading.collective_rpc)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replaces a method with `wrapper`, which gets the original as its first argument."""
+    usual = getattr(owner, name)
+
+    @functools.wraps(usual)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(usual, *args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def memory_for_weight_update(worker: Any) -> contextlib.AbstractContextManager[None]:
+    """Lifts vLLM's cap on torch's memory, and lends out the KV cache's if a pause emptied it."""
+    from vllm.v1.worker.extensible_kv_cache import kv_cache_lent_for_weight_update
+
+    return kv_cache_lent_for_weight_update(
+        worker.model_runner.extensible_kv_cache,
+        worker.get_model(),
+        reclaimable=worker._kv_cache_reclaimable,
+        fail_if_short=False,
+    )
 
 
 @contextlib.contextmanager
@@ -136,8 +177,12 @@ def route(layer: Any, attend: Attend, observe: bool = False) -> Callable[[], Non
             query, key, key[..., : layer.kv_lora_rank], output.unflatten(1, (query.shape[1], -1))
         )
 
+    if name in vars(owner):
+        undo = functools.partial(setattr, owner, name, usual)
+    else:
+        undo = functools.partial(delattr, owner, name)
     setattr(owner, name, mla if latent else plain)
-    return functools.partial(delattr, owner, name)
+    return undo
 
 
 def set_cache_config(layer: Any, cache_config: Any) -> None:

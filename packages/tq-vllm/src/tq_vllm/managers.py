@@ -1,5 +1,6 @@
 """How vLLM's scheduler allocates pages and exact tokens, all from one block pool."""
 
+import sys
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -158,11 +159,7 @@ class RecentManager(SingleTypeKVCacheManager):
 
 
 class SinkManager(_DefersDecodedHits):
-    """Backs a request's first `blocks` blocks, which requests share through the prefix cache.
-
-    A hit stops `margin` tokens short of the prompt's end, so that the exact window is whole again
-    by the time a token is sampled.
-    """
+    """Backs a request's first `blocks` blocks, which requests share through the prefix cache."""
 
     uses_slot_mapping = False
     zeroes_new_blocks = False
@@ -171,7 +168,6 @@ class SinkManager(_DefersDecodedHits):
     @dataclass(frozen=True, slots=True)
     class Params(SingleTypeKVCacheManager.Params):
         blocks: int
-        margin: int
         decode_tokens: int
 
     @classmethod
@@ -190,11 +186,9 @@ class SinkManager(_DefersDecodedHits):
         block_size: int,
         manager_config: ManagerConfig,
         alignment_tokens: int,
-        num_request_tokens: int,
         **_: Any,
     ) -> Hit:
-        length = min(max_length, max(0, num_request_tokens - manager_config.params.margin))
-        length = round_down(length, alignment_tokens)
+        length = round_down(max_length, alignment_tokens)
         hashes = resolve_block_hashes(block_hashes, block_pool.hash_block_size, block_size)
         found = [
             block_pool.get_cached_block(hashes[column], kv_cache_group_ids)
@@ -203,6 +197,15 @@ class SinkManager(_DefersDecodedHits):
         if not found or not all(found):
             return tuple([] for _ in kv_cache_group_ids), 0
         return tuple(map(list, zip(*found, strict=True))), length
+
+    def estimate_cached_tokens(self, request_id: str) -> int:
+        """vLLM reports the least over all groups as a request's `created_cache_tokens`.
+
+        Once all the sinks are cached they serve a hit of any length, and set no limit.
+        """
+        cached = super().estimate_cached_tokens(request_id)
+        all_sinks = self.manager_config.params.blocks * self.block_size
+        return cached if cached < all_sinks else sys.maxsize
 
     def _capped(self, num_tokens: int) -> int:
         return min(num_tokens, self.manager_config.params.blocks * self.block_size)

@@ -112,11 +112,7 @@ def request_memory(
         # Connectors know only vLLM's own kinds of manager, so the sinks travel in the pages' blocks.
         sinks = replace(pages, spec=slotted)
     else:
-        # Recurrent state is kept for a prompt's last block only, so a hit cannot stop short of it.
-        margin = 0 if config.model_config.is_hybrid else preset.window
-        sinks = SinkManager.layer_config(
-            slotted, blocks=blocks, margin=margin, decode_tokens=decode_tokens
-        )
+        sinks = SinkManager.layer_config(slotted, blocks=blocks, decode_tokens=decode_tokens)
 
     names = Names(*(layer.name + suffix for suffix in SUFFIXES))
     context = config.compilation_config.static_forward_context

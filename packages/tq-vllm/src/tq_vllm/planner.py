@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import (
     KVQuantMode,
 )
 
+from tq_cache import UsageError
 from tq_cache.pool import RECENT_BLOCK_TOKENS, Kind, Pool, plan_pool
 from tq_vllm.config import logger, read_options
 from tq_vllm.managers import RecentManager
@@ -96,7 +97,7 @@ def _report(config: VllmConfig, gain: float) -> None:
         f"{str(model.dtype).removeprefix('torch.')}, in requests of {model.max_model_len:,} tokens"
     )
     if gain <= 1 and options.mode == "hybrid":
-        raise ValueError(
+        raise UsageError(
             f"TurboQuant would save nothing: {found}. Raise --max-model-len, or lower window, "
             "sinks or the number of skipped layers, or use another --kv-cache-dtype."
         )

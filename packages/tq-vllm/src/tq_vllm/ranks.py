@@ -35,3 +35,11 @@ class Ranks(Team):
         members = self.gather({} if get_dp_group().rank_in_group else own)
         numbers = sorted({number for member in members for number in member})
         return {n: join_shards([m[n] for m in members if n in m]) for n in numbers}
+
+
+class RanksWithoutDisk(Ranks):
+    """No rank leads, so a profile is neither looked for on disk nor saved there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.leads = False

@@ -32,6 +32,7 @@ class Shadow:
             real &= wanted.any(1)
             self._sums += torch.stack([errors.where(real, 0).sum(), real.sum()])
 
+    @torch.inference_mode()
     def reset(self) -> None:
         self._sums.zero_()
 

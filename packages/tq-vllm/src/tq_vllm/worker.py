@@ -1,4 +1,7 @@
-"""The worker's extra duty: ready the attention layers between loading and cache allocation."""
+"""The worker's extra duty: ready the attention layers between loading and cache allocation.
+
+It calibrates them again whenever the weights are reloaded.
+"""
 
 import contextlib
 import itertools
@@ -7,27 +10,32 @@ from dataclasses import replace
 from typing import Any
 
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.utils.mem_utils import DeviceMemoryProfiler
 from vllm.v1.worker.gpu_worker import Worker
 
 import tq_kernels
 from tq_cache import Preset
-from tq_cache.codecs import LayerCodecs, fit_codecs
+from tq_cache.identity import Identity
 from tq_vllm import host
-from tq_vllm.calibration import find_profile, model_identity
+from tq_vllm.calibration import default_torch_settings, find_profile, model_identity
+from tq_vllm.codecs import fit_rank_codecs, refit_in_place
 from tq_vllm.compressor import Compressor
 from tq_vllm.config import Options, logger, read_options, unsupported
 from tq_vllm.engines import choose_prefills
 from tq_vllm.layers import Layer, find_layers
 from tq_vllm.memory import request_memory, set_block_size
-from tq_vllm.ranks import Ranks
+from tq_vllm.ranks import Ranks, RanksWithoutDisk
 from tq_vllm.shadow import Shadow
 
 _REPORT_SECONDS = 60
 
 
 class GpuWorker(Worker):
+    _fitted_weights: str | None = None
+    """The digest of the weights that the codecs fit. It is None after a reload has failed."""
+    _has_stale_pages = False
+    """Whether the scheduler may still hand out pages that were written before a reload."""
+
     def load_model(self, **kwargs: Any) -> None:
         tq_kernels.check_device(self.device)
         options = read_options(self.vllm_config)
@@ -41,17 +49,21 @@ class GpuWorker(Worker):
             self._compress(options)
         self.model_runner.model_memory_usage += max(0, memory.consumed_memory)
 
+    @default_torch_settings()
     def _compress(self, options: Options) -> None:
         config, ranks, shadow = self.vllm_config, Ranks(), options.mode == "capture_only"
         layers = find_layers(config)
         ours = {n: layer for n, layer in layers.items() if _is_compressed(layer, options)}
         preset = _with_skipped_layers(options.preset, layers, ours, ranks)
         prefills, engine = choose_prefills(config, ours.values(), self.device)
-        self._identity = model_identity(config, self.get_model(), ranks)
+        identity = model_identity(config, self.get_model(), ranks)
         self._profile, origin = find_profile(
-            self.model_runner, layers, self._identity, ranks, options.profile
+            self.model_runner, layers, identity, ranks, options.profile
         )
-        codecs = self._fit(preset, ours, ranks)
+        fitted = fit_rank_codecs(self._profile, preset, ours, self.model_config.use_mla, ranks)
+        codecs = {number: own.to(self.device) for number, own in fitted.items()}
+        self._layers, self._preset, self._codecs = layers, preset, codecs
+        self._fitted_weights = identity.weights
         set_block_size(config, list(codecs.values()), ranks)
         names = {n: request_memory(config, ours[n], codecs[n], preset, shadow) for n in codecs}
         exposed = set(ours) if shadow else _before_other_backends(config, layers, ours)
@@ -80,37 +92,63 @@ class GpuWorker(Worker):
             *(preset.name, 8 * stored / elements, preset.sinks, preset.window, engine, origin),
         )
 
-    def _fit(
-        self, preset: Preset, layers: dict[int, Layer], ranks: Ranks
-    ) -> dict[int, LayerCodecs]:
-        """This rank's heads of the layers that have a cache."""
-        rank, shard = get_tensor_model_parallel_rank(), {}
-        for number, layer in layers.items():
-            if layer.source is None:
-                heads = layer.module.num_kv_heads
-                shard[number] = slice(rank * heads, (rank + 1) * heads)
-        sliding = ranks.union(n for n, layer in layers.items() if layer.scoring.sliding_window)
-        codecs = fit_codecs(self._profile, preset, self.model_config.use_mla, shard, sliding)
-        return {number: own.to(self.device) for number, own in codecs.items()}
-
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         for shadow in self._shadows.values():
             shadow.reset()
         return times
 
-    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+    def execute_model(self, scheduler_output: Any) -> Any:
+        reload_failed = self._fitted_weights is None or self._has_stale_pages
+        if reload_failed and scheduler_output.total_num_scheduled_tokens:
+            raise RuntimeError(
+                "The last reload_weights did not finish, so TurboQuant's codecs or pages may not "
+                "fit the weights. A reload must succeed before the engine is given requests."
+            )
         if self._shadows and time.monotonic() > self._reported + _REPORT_SECONDS:
             self.turboquant_report()
-        return super().execute_model(*args, **kwargs)
+        return super().execute_model(scheduler_output)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        super().reload_weights(*args, **kwargs)
-        if model_identity(self.vllm_config, self.get_model(), Ranks()) != self._identity:
-            raise unsupported(
-                "weights other than those it was calibrated on",
-                "Restart the engine with the new weights",
-            )
+        """Also recalibrates. If either fails, no step runs until a later reload succeeds."""
+        previous, self._fitted_weights = self._fitted_weights, None
+        self._has_stale_pages = True
+        ranks, loaded = RanksWithoutDisk(), False
+        try:
+            super().reload_weights(*args, **kwargs)
+            loaded = True
+        finally:
+            # A rank that failed takes part too, or the others would wait for it forever.
+            loaded_everywhere = all(ranks.gather(loaded))
+        if not loaded_everywhere:
+            raise RuntimeError("Another rank failed to reload its weights.")
+        with default_torch_settings(), set_current_vllm_config(self.vllm_config):
+            identity = model_identity(self.vllm_config, self.get_model(), ranks)
+            if any(ranks.gather(identity.weights != previous)):
+                self._recalibrate(identity, ranks)
+        self._fitted_weights = identity.weights
+
+    def _recalibrate(self, identity: Identity, ranks: RanksWithoutDisk) -> None:
+        """The profile is not saved, because training would leave a file for every update."""
+        started = time.monotonic()
+        for layer in self._layers.values():
+            # The kernels read a float32 copy of a layer's learned sinks.
+            if layer.scoring.sink_logits is not None:
+                layer.scoring.sink_logits.copy_(layer.module.impl.sinks)
+        with host.memory_for_weight_update(self):
+            profile, _ = find_profile(self.model_runner, self._layers, identity, ranks, None)
+        for number, codecs in self._codecs.items():
+            refit_in_place(codecs, profile, self._preset, self._layers[number])
+        self._profile = profile
+        for shadow in self._shadows.values():
+            shadow.reset()
+        logger.info("TurboQuant calibrated the new weights in %.1f s", time.monotonic() - started)
+
+    def turboquant_has_stale_pages(self) -> bool:
+        return self._has_stale_pages
+
+    def turboquant_pages_were_cleared(self) -> None:
+        self._has_stale_pages = False
 
     def turboquant_report(self) -> dict[int, dict[str, float]]:
         """In `capture_only`, log and return each layer's attention error on this rank's heads."""

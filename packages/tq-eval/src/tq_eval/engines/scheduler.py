@@ -16,5 +16,7 @@ class SteppingScheduler(Scheduler):
         for request in self.running:
             context = request.sampling_params.extra_args["context"]
             budget = step_size(request.num_computed_tokens, context)
-        self.max_num_scheduled_tokens = min(budget, self.scheduler_config.max_num_batched_tokens)
+        config = self.scheduler_config
+        limit = config.max_num_scheduled_tokens or config.max_num_batched_tokens
+        self.max_num_scheduled_tokens = min(budget, limit)
         return super().schedule(*args, **kwargs)

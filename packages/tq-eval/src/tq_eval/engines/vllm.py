@@ -35,11 +35,8 @@ def start(setup: Setup, cache: str) -> Iterator["VllmEngine"]:
         raise UserError(f"tq eval sets {fixed[0]} itself; remove it from the engine arguments")
     with contextlib.ExitStack() as stack:
         stack.callback(cleanup_dist_env_and_memory)
-        try:
-            with starting_vllm():
-                llm = LLM(setup.model, **defaults | setup.arguments | required)
-        except TypeError as error:
-            raise UserError(f"vLLM refuses the engine arguments: {error}") from error
+        with starting_vllm():
+            llm = LLM(setup.model, **defaults | setup.arguments | required)
         stack.callback(llm.llm_engine.engine_core.shutdown)
         yield VllmEngine(llm)
 

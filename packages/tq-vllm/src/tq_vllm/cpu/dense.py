@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
 
+from tq_cache import UsageError
 from tq_cache.prefill import Ragged, plain_engine
 from tq_kernels import Scoring
 from tq_vllm.backend import Arguments, BaseBackend
@@ -16,7 +17,7 @@ class DenseImpl(Arguments):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.alibi_slopes is not None:
-            raise ValueError("TQ_VLLM_CPU=1 cannot run this attention: ALiBi not supported")
+            raise UsageError("TQ_VLLM_CPU=1 cannot run this attention: ALiBi not supported")
 
     def forward(
         self,

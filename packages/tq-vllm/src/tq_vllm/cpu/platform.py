@@ -5,6 +5,8 @@ from typing import Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
+from tq_cache import UsageError
+
 _DEFAULT_CACHE_BYTES = 2 << 30
 
 
@@ -27,7 +29,7 @@ class InterpretedCpuPlatform(CpuPlatform):
         if reasons := backend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         ):
-            raise ValueError(f"TQ_VLLM_CPU=1 cannot run this attention: {', '.join(reasons)}")
+            raise UsageError(f"TQ_VLLM_CPU=1 cannot run this attention: {', '.join(reasons)}")
         return ".".join(backend.full_cls_name())
 
     @classmethod
