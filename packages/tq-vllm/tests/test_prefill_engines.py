@@ -11,10 +11,10 @@ import pytest
 import torch
 import vllm
 from driving import ON_GPU, QUANTIZATION, distance, distributions, generate, tokens
-from families import FAMILIES
+from families import DEEPSEEK_HEADS, FAMILIES
 from transformers import AutoModelForCausalLM
 
-from tq_cache import prefill
+from tq_cache import prefill, prefill_cost
 from tq_kernels import Scoring
 
 FLASH_ATTENTION = Path(vllm.__file__).parent / "vllm_flash_attn/flash_attn_interface.py"
@@ -114,10 +114,11 @@ def test_the_libraries_document_the_log_sum_exp_that_the_stand_ins_give():
 @pytest.mark.parametrize("family", ["mla", "soft-cap", "learned-sinks"])
 def test_every_engine_computes_the_same(engine, save_model, libraries, monkeypatch, family):
     monkeypatch.setattr(prefill, "SLAB_TOKENS", 128)
+    # On so small a model, reading the history would never repay its launches.
+    monkeypatch.setattr(prefill_cost, "engine_microseconds", lambda shape, old, new: 0)
     kind, settings = FAMILIES[family]
     # FlashInfer has MLA kernels for DeepSeek's head sizes only.
-    sizes = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    folder = save_model(kind, **settings | (sizes if family == "mla" else {}))
+    folder = save_model(kind, **settings | (DEEPSEEK_HEADS if family == "mla" else {}))
     reference = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     results = []
     for backend in "TRITON_ATTN", "FLASH_ATTN", "FLASHINFER":
