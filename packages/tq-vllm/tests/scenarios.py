@@ -89,14 +89,14 @@ def assert_close(requests, reference):
 
 def check_chunked_prompt_and_prefix_hit(llm, reference):
     """The prompt's second chunk reads the first from pages."""
-    config = llm.llm_engine.vllm_config
-    prompt = tokens(config.scheduler_config.max_num_batched_tokens + 140, seed=0)
+    step_tokens = scheduler(llm).max_num_scheduled_tokens
+    prompt = tokens(step_tokens + 140, seed=0)
     with counting_replays(llm) as replays:
         (first,) = generate(llm, [prompt], steps=3)
     assert replays["full"] >= 2
     (second,) = generate(llm, [prompt + tokens(5, seed=1)], steps=2)
     assert first.num_cached_tokens == 0
-    assert second.num_cached_tokens >= config.scheduler_config.max_num_batched_tokens
+    assert second.num_cached_tokens >= step_tokens
     assert_close([first, second], reference)
     assert_no_leak(llm)
 

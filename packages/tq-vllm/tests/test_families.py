@@ -54,14 +54,14 @@ WITHOUT_THE_FEATURE = {
 
 def check_against(reference, llm):
     """Chunked prefill beside a decode, a prefix hit, and that wrong pages would be noticed."""
-    long, short = generate(llm, [tokens(400, 0), tokens(9, 1)], steps=3)
+    long, short = generate(llm, [tokens(420, 0), tokens(9, 1)], steps=3)
     assert distance(short, reference) < 5e-3
     assert distance(long, reference) < QUANTIZATION
-    (hit,) = generate(llm, [tokens(400, 0)], steps=2)
+    (hit,) = generate(llm, [tokens(420, 0)], steps=2)
     assert hit.num_cached_tokens >= 256
     assert distance(hit, reference) < QUANTIZATION
     ruin_pages(llm)
-    assert distance(generate(llm, [tokens(400, 0)], steps=2)[0], reference) > 2 * QUANTIZATION
+    assert distance(generate(llm, [tokens(420, 0)], steps=2)[0], reference) > 2 * QUANTIZATION
     assert_no_leak(llm)
     return long
 

@@ -115,9 +115,7 @@ def test_lora_and_base_requests_share_a_batch(engine, save_model, tmp_path, fami
     assert distance(adapted, base) > 2 * QUANTIZATION
 
 
-def test_sleep_may_discard_the_cache_but_weights_may_not_change(
-    engine, save_model, tiny, reference
-):
+def test_sleep_may_discard_the_cache(engine, tiny, reference):
     with engine(tiny, enable_sleep_mode=ON_GPU) as llm:
         generate(llm, [tokens(300, 0)], steps=1)
         llm.sleep(level=2)
@@ -127,9 +125,6 @@ def test_sleep_may_discard_the_cache_but_weights_may_not_change(
         (request,) = generate(llm, [tokens(300, 0)])
         assert request.num_cached_tokens == 0
         assert distance(request, reference) < QUANTIZATION
-        other = {"weights_path": save_model(initializer_range=0.2)}
-        with pytest.raises(ValueError, match="weights other than those it was calibrated on"):
-            llm.collective_rpc("reload_weights", kwargs=other)
 
 
 def test_blocks_of_several_pages_give_the_same_result(engine, tiny):

@@ -8,10 +8,16 @@ from pathlib import Path
 
 import pytest
 from vllm import _cpu_ops
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler import (
+    OffloadingConnectorScheduler,
+)
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.platforms.interface import Platform
 from vllm.v1.attention.backend import AttentionImpl
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import Worker
 
 import tq_vllm
 
@@ -30,6 +36,13 @@ SOURCE = Path(tq_vllm.__file__).parent
         (MLAAttention.forward_impl, "self q k_c_normed k_pe kv_cache attn_metadata output"),
         (MLAAttention._prepare_mqa_query, "self mqa_q qrep_decode"),
         (MLAAttention._v_up_proj, "self x out"),
+        (EngineCore.collective_rpc, "self method timeout"),
+        (KVCacheManager.get_computed_blocks, "self request max_cache_hit_length"),
+        (KVCacheManager.get_computed_blocks_for_connector, "self request max_cache_hit_length"),
+        (
+            OffloadingConnectorScheduler.get_num_new_matched_tokens,
+            "self request num_computed_tokens max_num_new_tokens",
+        ),
     ],
 )
 def test_wrapped_and_private_methods_keep_their_parameters(function, leading):
@@ -38,6 +51,7 @@ def test_wrapped_and_private_methods_keep_their_parameters(function, leading):
 
 def test_other_assumptions():
     assert {"cache_config", "prefix"} <= inspect.signature(Attention.__init__).parameters.keys()
+    assert "reclaimable=self._kv_cache_reclaimable" in inspect.getsource(Worker.reload_weights)
     assert "torch.ops._C.init_cpu_memory_env(" in inspect.getsource(CPUWorker)
     assert "torch.ops._C.cpu_topk_topp_exact(logits, k, p)" in inspect.getsource(_cpu_ops)
 
@@ -59,7 +73,8 @@ def test_only_the_host_module_uses_private_names():
         and name != "_asdict"
         and name != "_replace"
     }
-    assert found == {("host.py", name) for name in ("_C", "_prepare_mqa_query", "_v_up_proj")}
+    expected = "_C", "_kv_cache_reclaimable", "_prepare_mqa_query", "_v_up_proj"
+    assert found == {("host.py", name) for name in expected}
 
 
 def test_an_untested_vllm_is_named_and_left_alone(monkeypatch, caplog):

@@ -129,6 +129,17 @@ class TestOneEngine:
         assert (first.num_cached_tokens, second.num_cached_tokens) == (0, 256)
         assert max(distance(first, reference), distance(second, reference)) < QUANTIZATION
 
+    def test_an_empty_reload_follows_weights_that_were_written_directly(self, llm, new):
+        folder, reference = new
+        generate(llm, [PROMPT], steps=2)
+        weights = load_file(f"{folder}/model.safetensors").items()
+        llm.apply_model(lambda model: model.load_weights(weights))
+        before = worker(llm)._profile
+        nothing = {"weights_iterator": [], "is_checkpoint_format": False}
+        llm.collective_rpc("reload_weights", kwargs=nothing)
+        assert worker(llm)._profile.identity != before.identity
+        assert distance(generate(llm, [PROMPT], steps=2)[0], reference) < QUANTIZATION
+
     def test_a_running_request_computes_its_history_again(self, llm, new):
         folder, reference = new
         llm.llm_engine.add_request("running", {"prompt_token_ids": PROMPT}, greedy(4))

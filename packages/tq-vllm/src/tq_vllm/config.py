@@ -7,9 +7,8 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 
-from tq_cache import Preset, UsageError, get_preset
+from tq_cache import Preset, UsageError, get_preset, sample
 from tq_cache.presets import OPTIONS
-from tq_cache.sample import PASSAGE_TOKENS
 from tq_kernels import PAGE_TOKENS
 from tq_vllm import host
 
@@ -160,7 +159,7 @@ def _make_room_for_calibration(config: VllmConfig) -> None:
     model, scheduler = config.model_config, config.scheduler_config
     has_buffers = config.lora_config or model.is_moe or model.is_hybrid or model.is_multimodal_model
     step_tokens = scheduler.max_num_batched_tokens
-    pass_tokens = 2 * min(PASSAGE_TOKENS, model.max_model_len)
+    pass_tokens = 2 * min(sample.PASSAGE_TOKENS, model.max_model_len)
     if has_buffers and step_tokens < pass_tokens:
         scheduled_tokens = scheduler.max_num_scheduled_tokens or step_tokens
         scheduler.max_num_scheduled_tokens = min(scheduled_tokens, step_tokens)
