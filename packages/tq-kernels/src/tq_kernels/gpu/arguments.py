@@ -24,12 +24,11 @@ _WIDEST_LOAD = 16
 
 
 def sides(cache: LayerCache) -> dict[str, Any]:
-    """The compile-time arguments `KEYS` and `VALUES`."""
+    """The compile-time arguments `KEYS` and `VALUES`. Triton 3.6 needs such tuples marked."""
     keys, values, layout = cache.keys, cache.values, cache.layout
-    return {
-        "KEYS": Side(keys.dim, keys.width, 0, layout.key_placements),
-        "VALUES": Side(values.dim, values.width, cache.value_offset, layout.value_placements),
-    }
+    key_side = Side(keys.dim, keys.width, 0, layout.key_placements)
+    value_side = Side(values.dim, values.width, cache.value_offset, layout.value_placements)
+    return {"KEYS": tl.constexpr(key_side), "VALUES": tl.constexpr(value_side)}
 
 
 def rows(tensor: torch.Tensor) -> Rows:
@@ -45,14 +44,9 @@ def pages(cache: LayerCache) -> Pages:
 
 
 def exact_pool(pool: torch.Tensor, table: torch.Tensor) -> ExactPool:
-    return ExactPool(
-        pool,
-        *pool.stride()[:3],
-        tl.constexpr(pool.shape[2]),
-        table,
-        table.stride(0),
-        table.shape[1],
-    )
+    block_stride, head_stride, token_stride, _ = pool.stride()
+    strides, block_tokens = (block_stride, head_stride, token_stride), tl.constexpr(pool.shape[2])
+    return ExactPool(pool, *strides, block_tokens, table, table.stride(0), table.shape[1])
 
 
 def sequences(cache: LayerCache, batch: Batch, window: int | None) -> Sequences:
