@@ -14,6 +14,7 @@ from driving import (
     generate,
     layers,
     metric,
+    scheduler,
     tokens,
 )
 from families import FAMILIES
@@ -144,6 +145,9 @@ def test_skipped_layers_may_use_fp8(engine, tiny, reference):
         first, second = (layers(llm)[f"model.layers.{n}.self_attn.attn"] for n in (0, 1))
         assert (first.kv_cache_dtype, first.kv_cache.itemsize) == ("fp8", 1)
         assert second.kv_cache_dtype == "tq4"
+        # In groups of their own, the two layers would pad each other's blocks.
+        groups = scheduler(llm).kv_cache_config.kv_cache_groups
+        assert {first.layer_name, second.layer_name} in [set(g.layer_names) for g in groups]
         assert distance(generate(llm, [tokens(400, 0)])[0], reference) < QUANTIZATION
         # Kernels for other caches load it and mask it by multiplying, so it must hold no NaN.
         assert not first.kv_cache[0].any()

@@ -44,9 +44,9 @@ class _DefersDecodedHits(SingleTypeKVCacheManager):
                 self._unfinished.update(block.block_id for block in blocks if not block.is_null)
 
     def defers_hit(self, new_computed_blocks: Sequence[KVCacheBlock]) -> bool:
-        return bool(self._unfinished) and any(
-            block.block_id in self._unfinished for block in new_computed_blocks
-        )
+        if self._unfinished and any(b.block_id in self._unfinished for b in new_computed_blocks):
+            return True
+        return super().defers_hit(new_computed_blocks)
 
     def new_step_starts(self) -> None:
         super().new_step_starts()

@@ -1,9 +1,11 @@
 """Deals the layers into KV cache groups, and says what that gains over an uncompressed cache."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from vllm.config import CacheConfig, VllmConfig
+from vllm.v1.attention.backend import max_decode_query_len
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder, can_share_block_table
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVCacheGroup,
@@ -14,10 +16,12 @@ from vllm.v1.kv_cache_interface import (
 from tq_cache import UsageError
 from tq_cache.pool import RECENT_BLOCK_TOKENS, Kind, Pool, plan_pool
 from tq_vllm.config import logger, read_options
-from tq_vllm.managers import RecentManager
+from tq_vllm.managers import PagesManager, RecentManager, SlidingPagesManager
 from tq_vllm.memory import SUFFIXES
 
 Layers = dict[str, KVCacheLayerConfig]
+
+_PAGE_MANAGERS = {FullAttentionManager: PagesManager, SlidingWindowManager: SlidingPagesManager}
 
 
 class Planner(DefaultKVCacheConfigBuilder):
@@ -28,11 +32,19 @@ class Planner(DefaultKVCacheConfigBuilder):
     ) -> list[KVCacheGroup]:
         if not any(name.endswith(SUFFIXES) for name in layer_configs):
             return super().get_kv_cache_groups(vllm_config, layer_configs)
-        kinds = _kinds(layer_configs)
+        kinds = _kinds({n: _like_pages(vllm_config, x) for n, x in layer_configs.items()})
         choices = (_plan(vllm_config, kinds, size) for size in RECENT_BLOCK_TOKENS)
         pool, groups = min(choices, key=lambda choice: choice[0].cost)
         _report(vllm_config, uncompressed_bytes(vllm_config, layer_configs) / pool.request_bytes)
         return groups
+
+
+def _like_pages(config: VllmConfig, layer: KVCacheLayerConfig) -> KVCacheLayerConfig:
+    """Skipped and draft layers take the pages' manager, or they could not share their groups."""
+    if (manager := _PAGE_MANAGERS.get(layer.manager_cls)) is None:
+        return layer
+    params = asdict(layer.manager_config.params) | {"decode_tokens": max_decode_query_len(config)}
+    return replace(layer, manager_config=manager.config(**params))
 
 
 def _kinds(layers: Layers) -> list[Layers]:
