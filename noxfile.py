@@ -13,8 +13,8 @@ WITHOUT_VLLM = ["tq-core", "tq-kernels", "tq-cache", "tq-eval"]
 TOOLS = str(Path(__file__).parent / "tools")
 KERNEL_TESTS = "packages/tq-kernels"
 PTX_SAMPLE = (
-    "bfloat16 and not head or decode_equals_the_twin and (3-bit-head-128 or latent-3-bit) or speculative_tokens "
-    "or share_one_plan or lookups"
+    "(bfloat16 and not head) or (decode_equals and (3-bit-head-128 or latent-3-bit)) "
+    "or speculative_tokens or share_one_plan or lookups"
 )
 """The kernel tests that run on architectures other than sm_90 too."""
 

@@ -7,7 +7,7 @@ from filelock import FileLock
 from tq_cache.calibration import cached_profile
 from tq_cache.capture import Site
 from tq_cache.identity import Identity
-from tq_cache.sample import TOKENS, calibration_sample
+from tq_cache.sample import calibration_sample
 from tq_kernels import Scoring
 
 
@@ -26,14 +26,6 @@ def test_engines_that_start_together_calibrate_once(tmp_path, monkeypatch):
         origins = sorted(origin.split()[0] for origin in pool.map(start, range(3)))
     assert origins == ["calibrated,", "read", "read"]
     assert len(passes) == len(sample.ids)
-
-
-def test_a_smaller_step_means_more_and_shorter_passages():
-    assert calibration_sample(None, 10, 4096, max_step_tokens=256).ids.shape == (
-        TOKENS // 128,
-        2,
-        128,
-    )
 
 
 def test_the_wait_for_another_process_is_announced_and_ends(profiles, monkeypatch, caplog):

@@ -121,3 +121,13 @@ def test_the_kernels_follow_tensors_that_move_to_shared_memory(model, ids):
         for tensor in layer.pages, layer.recent, layer.sinks, layer.keys.synthesis:
             tensor.share_memory_()
     assert torch.equal(*(decoded(model, cache, ids[:, 100:200]) for cache in caches))
+
+
+@pytest.mark.parametrize("reaches_base", [False, True])
+def test_a_decoder_class_may_have_its_own_call(model, ids, monkeypatch, reaches_base):
+    """As it has once vLLM's transformers backend has run that class in this process."""
+    expected = feed(model, TurboQuantCache(model), ids)
+    usual = type(model.model).__call__ if reaches_base else torch.nn.Module.__call__
+    monkeypatch.setattr(type(model.model), "__call__", lambda *args, **kw: usual(*args, **kw))
+    assert torch.equal(feed(model, cache := TurboQuantCache(model), ids), expected)
+    assert cache.get_seq_length() == 400

@@ -53,14 +53,11 @@ def test_a_real_model_finds_needles_in_its_pages_and_none_once_they_are_ruined(
     def found():
         return [outcome["values"]["score"][0] for outcome in job.run(engine, [0, 1])]
 
-    def ruined(kernel):
-        def call(query, key, value, cache, *arguments, **options):
-            cache.pages.zero_()
-            return kernel(query, key, value, cache, *arguments, **options)
-
-        return call
+    def ruined(forward, query, key, value, cache, *arguments, **options):
+        cache.pages.zero_()
+        return attend(forward, query, key, value, cache, *arguments, **options)
 
     assert found() == [1, 1]
-    for name in "attend", "step":
-        monkeypatch.setattr(tq_kernels, name, ruined(getattr(tq_kernels, name)))
+    attend = tq_kernels.ForwardPass.attend
+    monkeypatch.setattr(tq_kernels.ForwardPass, "attend", ruined)
     assert found() == [0, 0]

@@ -35,17 +35,20 @@ def tables(device):
 
 @pytest.fixture
 def gpu_scratch(monkeypatch):
-    """The bytes that the Triton kernels are given beyond the arguments of `attend`."""
+    """The most scratch that one launch of `attend` is given, with the exact tokens' result."""
+
+    def held(*groups):
+        scratch = (g for g in groups if isinstance(g, MappedQueries | Results | WorkList))
+        tensors = {id(x): x for group in scratch for x in group if torch.is_tensor(x)}
+        return sum(tensor.nbytes for tensor in tensors.values())
 
     def measure(gpu, query, key, value, cache, batch, scoring):
         recorded, out = [], query.new_empty(*query.shape[:2], cache.values.dim)
         with monkeypatch.context() as patch:
             patch.setattr(launch, "run", lambda launches, _: recorded.extend(launches))
             Launcher(query.device, gpu).attend(query, key, value, cache, batch, scoring, out)
-        groups = (group for each in recorded for group in each.arguments)
-        scratch = (g for g in groups if isinstance(g, MappedQueries | Results | WorkList))
-        tensors = {id(x): x for group in scratch for x in group if torch.is_tensor(x)}
-        return sum(tensor.nbytes for tensor in tensors.values())
+        _, exact, *_ = recorded[1].arguments
+        return max(held(exact, *each.arguments) for each in recorded)
 
     return measure
 
@@ -104,6 +107,6 @@ def test_scratch_bytes_bounds_every_batch_up_to_the_longest_prefill(shape, gpu_s
     for size, new_tokens in (1, 1), (1, 127), (1, 8192), (3, 17), (256, 1), (256, 8):
         problem = Problem(shape, [131_072] * size, "meta", history=131_072 - new_tokens)
         query, _, _, cache, *_ = arguments = problem.last_step()
-        bound = scratch_bytes(*query.shape[:2], size, cache.keys, cache.values)
+        bound = scratch_bytes(query, size, cache.keys, cache.values)
         for gpu in Gpu(89, 24, True), Gpu(120, 188, True):
             assert 0 < gpu_scratch(gpu, *arguments) <= bound

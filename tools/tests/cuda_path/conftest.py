@@ -22,6 +22,14 @@ def nothing_tries_to_leave_loopback():
     assert refused == []
 
 
+@pytest.fixture(scope="session", autouse=True)
+def short_calibration_passes():
+    """A hybrid's warm-up is as long as a calibration pass, and emulation is slow."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tq_cache.sample.PASSAGE_TOKENS", 96)
+        yield
+
+
 @pytest.fixture(scope="session")
 def engine(tmp_path_factory):
     """A context manager for a tiny bfloat16 model's engine, and its float32 reference."""

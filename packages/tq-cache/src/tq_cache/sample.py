@@ -33,18 +33,16 @@ def calibration_sample(
     encode: Encoder | None,
     vocab_size: int,
     max_positions: int,
-    max_step_tokens: int | None = None,
     unscaled_positions: int | None = None,
 ) -> Sample:
     """The bundled text through `encode`; without an encoder, seeded random tokens.
 
-    A pass takes a passage's two copies, and so no more than `max_step_tokens`. Some RoPE scaling
-    applies only to sequences longer than `unscaled_positions`; half of the passages stay below.
+    A pass takes a passage's two copies. Some RoPE scaling applies only to sequences longer than
+    `unscaled_positions`; half of the passages stay below.
     """
     random = np.random.RandomState(0)
     shorter_range = min(max_positions, unscaled_positions or max_positions)
-    length = min(PASSAGE_TOKENS, shorter_range, (max_step_tokens or 2 * PASSAGE_TOKENS) // 2)
-    length = max(_QUOTE_TOKENS, length)
+    length = max(_QUOTE_TOKENS, min(PASSAGE_TOKENS, shorter_range))
     shape = TOKENS // length, length * 3 // 4
     if encode:
         text = encode(files("tq_cache").joinpath("calibration.txt").read_text(encoding="utf-8"))

@@ -198,10 +198,12 @@ def read(
     return out[..., : cache.keys.dim], out.narrow(-1, cache.value_offset, cache.values.dim)
 
 
-def scratch_bytes(tokens: int, heads: int, sequences: int, keys: Codec, values: Codec) -> int:
-    """An upper bound on what `attend` allocates on a GPU, for `tokens` in up to `sequences`."""
-    rows = tokens * heads
+def scratch_bytes(query: torch.Tensor, sequences: int, keys: Codec, values: Codec) -> int:
+    """An upper bound on what `attend` allocates on a GPU, for `query` in up to `sequences`."""
+    rows = query.shape[:2].numel()
     # Each sequence's rows are padded to whole blocks, and each program adds one block of pieces.
-    pieces = rows + _MAX_BLOCK_ROWS * sequences * len(keys.mean)
-    piece_bytes = (2 * pieces + _MAX_PROGRAM_ROWS) * (2 * values.width + 4)
-    return rows * (4 * keys.width + 4 * values.dim + 16) + piece_bytes
+    piece_rows = rows + _MAX_BLOCK_ROWS * sequences * len(keys.mean) + _MAX_PROGRAM_ROWS
+    pieces = piece_rows * (2 * values.width + 4)
+    exact, mapped = rows * (query.itemsize * values.dim + 8), rows * (4 * keys.width + 4)
+    # Wide values' pieces are merged into a second set, once the mapped queries have been freed.
+    return exact + pieces + max(mapped, pieces)

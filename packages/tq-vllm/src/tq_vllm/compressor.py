@@ -101,11 +101,11 @@ class Compressor:
 
         shared.layers_left -= 1
         if not shared.layers_left:
-            kernels.encode()
             del context.additional_kwargs[_PASS_KEY]
-        if self.clears_null_block:
-            # The padding of a dummy run has its pages there too.
+        # A dummy run has its pages in the null block, so they are written before it is cleared.
+        if not shared.layers_left or self.clears_null_block:
             kernels.encode()
+        if self.clears_null_block:
             pool = context.no_compile_layers[self.names.pages].kv_cache
             pool.as_strided((pool.stride(0),), (1,), 0).zero_()
 
@@ -126,8 +126,7 @@ class Compressor:
     ) -> None:
         """Allocate, for a moment, the most that a step of this many tokens would."""
         keys, values, _ = self.codecs
-        tokens, heads, _ = query.shape
-        needed = tq_kernels.scratch_bytes(tokens, heads, self.max_num_seqs, keys, values)
+        needed = tq_kernels.scratch_bytes(query, self.max_num_seqs, keys, values)
         if self.prefill is not None:
             expanded = self.layer.expand(key[:1], value[:1])
             slab = max(len(query), (self.layer.scoring.sliding_window or SLAB_TOKENS))

@@ -15,7 +15,7 @@ from tq_cache.hf.contents import Contents
 from tq_cache.hf.generation import keep_cache_when_rope_switches
 from tq_cache.hf.layers import wrong_model
 from tq_cache.hf.refill import refill_window
-from tq_cache.hf.routing import Attend, Inputs, RoutedCache, install
+from tq_cache.hf.routing import Attend, Inputs, RoutedCache, install, watch_own_calls
 from tq_cache.hf.saving import SavedCache, write_cache
 from tq_cache.hf.step import Step
 from tq_cache.hf.survey import Attention, find_decoder, layer_devices
@@ -111,6 +111,7 @@ class TurboQuantCache(Cache, RoutedCache):
         decoder = find_decoder(model)
         # MLA layers hold views of the weights, which must not outlive the model.
         self._binding = weakref.WeakKeyDictionary({decoder: attention})
+        watch_own_calls(model)
         keep_cache_when_rope_switches(model, decoder)
 
     @property

@@ -176,7 +176,7 @@ def _calibrate(
     per_layer = getattr(config, "vocab_size_per_layer_input", None) or config.vocab_size
     encode = _encoder(tokenizer)
     vocab_size = config.vocab_size if encode else min(config.vocab_size, per_layer)
-    sample = calibration_sample(encode, vocab_size, positions, None, unscaled_positions(config))
+    sample = calibration_sample(encode, vocab_size, positions, unscaled_positions(config))
     identity = replace(record.identity, config=record.identity.config | {_POSITIONS: positions})
     profile, origin = cached_profile(identity, sample, run, input_device(decoder))
     logger.info("TurboQuant profile: %s", origin)

@@ -90,9 +90,11 @@ class _Route(threading.local):
         self.config: Any = None
         self.attend: Any = None
         self.outer_mask: Any = None
+        self.running: Any = None
 
 
 _route = _Route()
+_wrappers: set[Callable[..., Any]] = set()
 
 
 class UnsupportedError(UsageError):
@@ -153,18 +155,41 @@ def find_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return None
 
 
-def _call(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
-    if (cache := find_cache(args, kwargs)) is not None:
-        return _call_with_cache(model, cache, args, kwargs)
+def _watching(usual: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a model class's `__call__`, so that it looks for our cache."""
+
+    def call(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+        cache = find_cache(args, kwargs)
+        # A class's own `__call__` and its base's may both be wrapped. Only the first starts a step.
+        if cache is None or model is _route.running:
+            return usual(model, *args, **kwargs)
+        return _call_with_cache(model, cache, usual, args, kwargs)
+
+    _wrappers.add(call)
+    return call
+
+
+def _inherited_call(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
     return super(PreTrainedModel, model).__call__(*args, **kwargs)
 
 
 @torch.compiler.disable
 def _call_with_cache(
-    model: PreTrainedModel, cache: RoutedCache, args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: PreTrainedModel,
+    cache: RoutedCache,
+    usual: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     """Runs eagerly, because the cache's bookkeeping is in Python and changes in every step."""
-    run = functools.partial(super(PreTrainedModel, model).__call__, *args, **kwargs)
+
+    def run() -> Any:
+        outer, _route.running = _route.running, model
+        try:
+            return usual(model, *args, **kwargs)
+        finally:
+            _route.running = outer
+
     decoder = cache.decoder_for(model)
     # The parent of a multimodal model's decoder may make the decoder's masks.
     makes_masks = model.config is not decoder.config and decoder in model.children()
@@ -205,4 +230,16 @@ def install() -> None:
         return _NAME if config is _route.config else usual_name(config)
 
     PreTrainedConfig._attn_implementation = usual.getter(attention_name)
-    PreTrainedModel.__call__ = _call
+    PreTrainedModel.__call__ = _watching(_inherited_call)
+
+
+def watch_own_calls(model: PreTrainedModel) -> None:
+    """Also wraps the classes in `model` whose own `__call__` may pass over their base's.
+
+    vLLM gives one to the transformers classes that it runs.
+    """
+    install()
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and type(module).__call__ not in _wrappers:
+            own_class: Any = type(module)
+            own_class.__call__ = _watching(own_class.__call__)

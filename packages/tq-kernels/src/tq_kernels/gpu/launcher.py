@@ -123,6 +123,7 @@ class Launcher:
         work = self._work_list(call, paging.rows)
         mapped, exact = self._prepare(call, staging)
         pieces = self._attend_pages(call, mapped, work, paging, programs)
+        del mapped
         if combining := tuning.combining(call.cache):
             pieces, programs = self._combine(call, pieces, work, programs, combining), 1
         self._finish(call, pieces, exact, work, programs)

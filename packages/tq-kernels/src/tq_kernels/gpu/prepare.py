@@ -129,12 +129,9 @@ def _map_queries(
         offset += tl.sum(part.to(tl.float32) * mean, 1)
         # With several trips Triton overlaps the loads itself, and pinning would stop it.
         terms = split_bfloat16(synthesis, KEYS.dim <= ENTRIES)
-        if KEYS.dim <= ENTRIES:
-            part = pinned(part)
-        else:
-            # On Hopper, a loaded tile that is multiplied as it is gets overwritten by the next
-            # load while the product still reads it. Converting it makes Triton copy it first.
-            part = part.to(tl.float32)
+        # On Hopper the next trip's load would overwrite a tile that is multiplied as it was loaded,
+        # while the product still reads it. Converting it makes Triton copy it first.
+        part = pinned(part) if KEYS.dim <= ENTRIES else part.to(tl.float32)
         result = precise_dot(terms, split_bfloat16(part.T), result)
     target = mapped.vectors + index[None, :] * KEYS.width + columns[:, None]
     tl.store(target, result * scale, live[None, :] & (columns < KEYS.width)[:, None])
