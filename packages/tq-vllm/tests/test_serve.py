@@ -43,6 +43,8 @@ def serve(log, environment, *flags):
         server.wait()
 
 
+# The client marks the completions API as deprecated, and vLLM still serves it.
+@pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 def test_one_flag_gives_3_4_times_the_tokens_and_answers_concurrent_requests(
     tmp_path, user_environment
 ):
