@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import pytest
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_SECONDS = 400

@@ -1,5 +1,6 @@
 """From a cache, a batch and their tensors to the kernels' grouped arguments."""
 
+import functools
 import math
 from typing import Any
 
@@ -22,13 +23,16 @@ from tq_kernels.paged import Batch, LayerCache, Scoring
 
 _WIDEST_LOAD = 16
 
+constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
+"""One `tl.constexpr` for each value, so that Triton finds its compiled kernel by identity."""
+
 
 def sides(cache: LayerCache) -> dict[str, Any]:
     """The compile-time arguments `KEYS` and `VALUES`. Triton 3.6 needs such tuples marked."""
     keys, values, layout = cache.keys, cache.values, cache.layout
     key_side = Side(keys.dim, keys.width, 0, layout.key_placements)
     value_side = Side(values.dim, values.width, cache.value_offset, layout.value_placements)
-    return {"KEYS": tl.constexpr(key_side), "VALUES": tl.constexpr(value_side)}
+    return {"KEYS": constant(key_side), "VALUES": constant(value_side)}
 
 
 def rows(tensor: torch.Tensor) -> Rows:
@@ -45,13 +49,13 @@ def pages(cache: LayerCache) -> Pages:
 
 def exact_pool(pool: torch.Tensor, table: torch.Tensor) -> ExactPool:
     block_stride, head_stride, token_stride, _ = pool.stride()
-    strides, block_tokens = (block_stride, head_stride, token_stride), tl.constexpr(pool.shape[2])
+    strides, block_tokens = (block_stride, head_stride, token_stride), constant(pool.shape[2])
     return ExactPool(pool, *strides, block_tokens, table, table.stride(0), table.shape[1])
 
 
 def sequences(cache: LayerCache, batch: Batch, window: int | None) -> Sequences:
     lengths = batch.query_starts, batch.seq_lens, batch.exact_starts
-    return Sequences(*lengths, cache.num_sinks, window or 0, tl.constexpr(window is not None))
+    return Sequences(*lengths, cache.num_sinks, window or 0, constant(window is not None))
 
 
 def exact_tokens(
@@ -65,7 +69,7 @@ def exact_tokens(
         exact_pool(cache.recent, batch.recent_table),
         exact_pool(cache.sinks, batch.sink_table),
         sequences(cache, batch, window),
-        tl.constexpr(math.gcd(_WIDEST_LOAD, *strides, *(x.data_ptr() for x in tensors))),
+        constant(math.gcd(_WIDEST_LOAD, *strides, *(x.data_ptr() for x in tensors))),
     )
 
 
@@ -76,6 +80,6 @@ def softmax(scoring: Scoring) -> Softmax:
         scoring.scale * LOG2_E.value,
         (cap or 0) * LOG2_E.value,
         0 if sinks is None else sinks,
-        tl.constexpr(cap is not None),
-        tl.constexpr(sinks is not None),
+        constant(cap is not None),
+        constant(sinks is not None),
     )

@@ -14,6 +14,15 @@ class Launch(NamedTuple):
     """Tensors that the kernel reaches through addresses in memory. This keeps them alive."""
 
 
+def cdiv(a: int, b: int) -> int:
+    """As Triton's, which takes a microsecond more for each call on the host."""
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
 def run(launches: list[Launch], device: torch.device) -> None:
     with torch.cuda.device(device if device.type == "cuda" else -1):
         for kernel, grid, arguments, options, _ in launches:

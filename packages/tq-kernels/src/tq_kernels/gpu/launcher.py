@@ -3,14 +3,12 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
-from triton import cdiv
 
 from tq_kernels.gpu import arguments, launch, tuning
 from tq_kernels.gpu.coded import attend_pages
 from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.history import READ_ENTRIES, read_history
-from tq_kernels.gpu.launch import Launch
+from tq_kernels.gpu.launch import Launch, cdiv
 from tq_kernels.gpu.memory import MappedQueries, Results
 from tq_kernels.gpu.merge import TASKS, combine_pieces, finish_attention
 from tq_kernels.gpu.prepare import prepare
@@ -137,7 +135,7 @@ class Launcher:
             most_cost = num_tasks * (TASK_COST.value + batch.page_table.shape[1])
             work = self._work_lists[name] = WorkList(
                 batch.seq_lens.new_empty(num_tasks, TASK_FIELDS.value),
-                unit_shift=tl.constexpr((most_cost // MAX_COST).bit_length()),
+                unit_shift=arguments.constant((most_cost // MAX_COST).bit_length()),
             )
             sequences = arguments.sequences(call.cache, batch, window)
             self._run(
@@ -175,7 +173,7 @@ class Launcher:
             | {
                 "KV_HEADS": cache.num_kv_heads,
                 "GROUP": call.group,
-                "TILES": tl.constexpr(tiles),
+                "TILES": arguments.constant(tiles),
                 **options,
             },
         )

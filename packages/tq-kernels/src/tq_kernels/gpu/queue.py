@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import torch
 import triton.language as tl
-from triton import cdiv
 
 from tq_core import ShapedCodec
 from tq_kernels import tables
 from tq_kernels.gpu import tuning
 from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.encode import Rounding, SegmentRecord, encode_queue
-from tq_kernels.gpu.launch import Launch
+from tq_kernels.gpu.launch import Launch, cdiv
 from tq_kernels.gpu.staging import QueueEntry, Staging
 from tq_kernels.layout import MAX_SEGMENTS, Placement
 from tq_kernels.paged import QUEUE_BYTES, Batch, LayerCache

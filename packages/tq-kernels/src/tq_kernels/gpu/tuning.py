@@ -5,9 +5,8 @@ Every kernel gets a register limit, because without one ptxas may pick a lower o
 
 from typing import NamedTuple
 
-from triton import cdiv, next_power_of_2
-
 from tq_kernels.gpu.device import Gpu
+from tq_kernels.gpu.launch import cdiv, next_power_of_2
 from tq_kernels.gpu.prepare import PrepareTiles
 from tq_kernels.paged import LayerCache, Scoring
 
