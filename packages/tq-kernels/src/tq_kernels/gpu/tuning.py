@@ -93,7 +93,10 @@ def paging(cache: LayerCache, rows: int, scoring: Scoring, gpu: Gpu) -> Paging:
     if widest > 256:
         rows, tile, warps = 16, 64, 8
     elif rows > _DECODE_ROWS:
-        rows = min(next_power_of_2(rows), 64 if len(segments) == 2 else 32)
+        # Several segments leave registers for fewer rows. So does a wide head, unless it needs no
+        # padding and the GPU multiplies straight from shared memory.
+        is_light = widest <= 128 or (gpu.arch == 90 and cache.keys.width == widest)
+        rows = min(next_power_of_2(rows), 64 if is_light and len(segments) == 2 else 32)
         tile = 64 if _is_plain(cache) and gpu.arch == 90 else 32
         warps = 4 if widest <= 128 else 8
         stages = 5 if _is_plain(cache) else 3
