@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import tq_kernels
 from tq_eval.bench import rivals
-from tq_eval.bench.passes import LayerStep, forward_pass, last_step
+from tq_eval.bench.passes import LayerStep, forward_pass, last_step, with_own_memory
 from tq_eval.bench.rivals import Call, Case
 from tq_eval.bench.timing import Calls, Log
 from tq_kernels.synthetic import Problem, Shape
@@ -26,6 +26,8 @@ _LATENCY = Case(1, 1024, 128)
 """Launches take most of this case's time, so its aim is a difference and not a ratio."""
 _LAYERS = 32
 """On a GPU, the layers of the forward pass that is timed. They share two of its launches."""
+_FP8_STAND_IN = "half the tokens,"
+"""Without FlashInfer, FP8 is stood in for by bf16 on as many bytes, which has less to compute."""
 _SKEW_TARGET = 1.2
 _STEP_TARGETS = {
     Case(1, 8192, 128): {4: 0.9},
@@ -96,7 +98,6 @@ class _Bench:
     def __init__(self, plan: Plan, log: Log) -> None:
         self.plan, self.log, self.device = plan, log, log.device
         self.table = Table("case", "bits", "time", "fastest rival", "speed-up", "against FP8")
-        self.bytes_per_second = 0.0
 
     def bandwidth(self) -> None:
         source = torch.zeros(
@@ -104,31 +105,28 @@ class _Bench:
         )
         copy = functools.partial(torch.empty_like(source).copy_, source)
         seconds = self.log.race(f"copy {source.nbytes} bytes", {"copy": lambda: [copy]})["copy"]
-        self.bytes_per_second = 2 * source.nbytes / seconds
-        self.table.caption = (
-            f"Copying moves {self.bytes_per_second / 1e9:.0f} GB/s, read plus written."
-        )
+        rate = 2 * source.nbytes / seconds
+        self.table.caption = f"Copying moves {rate / 1e9:.0f} GB/s, read plus written."
 
     def decode(self, case: Case) -> None:
-        others = {
-            name: functools.partial(self._cold, build, case.elements * size)
-            for name, size, build in rivals.present(case, self.device)
-        }
+        others = self._rivals(case)
+        if self.device.type == "cuda" and not any(name.startswith("fp8") for name in others):
+            halved = self._rivals(case._replace(tokens=case.tokens // 2))
+            others |= {f"{_FP8_STAND_IN} {name}": build for name, build in halved.items()}
         seconds = self.log.race(f"decode, {case}", others | self._entrants(case))
         best = min(
-            (n for n in others if n in seconds and n.startswith(("bf16", "float32"))),
-            key=seconds.__getitem__,
+            (n for n in seconds if n.startswith(("bf16", "float32"))), key=seconds.__getitem__
         )
-        floor = case.elements / self.bytes_per_second
-        fp8 = next((seconds[name] for name in seconds if name.startswith("fp8")), None)
+        fp8 = min(
+            (t for n, t in seconds.items() if n.startswith(("fp8", _FP8_STAND_IN))), default=0
+        )
+        kind = "" if any(name.startswith("fp8") for name in seconds) else " a stand-in"
         for bits, (target, fp8_target) in self.plan.targets.items():
             if (ours := seconds.get(f"{bits}-bit")) is None:
                 continue
             if self.device.type == "cuda":
                 target = _STEP_TARGETS.get(case, {}).get(bits, target)
-            against_fp8 = (
-                f"{(fp8 or floor) / ours:.2f}x{'' if fp8 else ' its floor'} (aim {fp8_target}x)"
-            )
+            against_fp8 = f"{fp8 / ours:.2f}x{kind} (aim {fp8_target}x)" if fp8 else ""
             against_best = f"{seconds[best] / ours:.2f}x (aim {target}x)"
             if case == _LATENCY:
                 against_best, against_fp8 = f"{(ours - seconds[best]) * 1e6:+.1f} µs (aim +10)", ""
@@ -203,13 +201,20 @@ class _Bench:
     def _copies(self, nbytes: float) -> int:
         return min(_MAX_COPIES, 1 + int(self.plan.cold_bytes // nbytes))
 
+    def _rivals(self, case: Case) -> dict[str, Callable[[], Calls]]:
+        return {
+            name: functools.partial(self._cold, build, case.elements * size)
+            for name, size, build in rivals.present(case, self.device)
+        }
+
     def _cold(self, build: Callable[[], Call], nbytes: float) -> Calls:
         return [build() for _ in range(self._copies(nbytes))]
 
     def _steps(self, case: Case, bits: int) -> list[LayerStep]:
         copies = self._copies(case.elements * bits / 8)
         copies = min(copies, _LAYERS) if self.device.type == "cuda" else copies
-        return [last_step(_shape(case, bits), case.lengths, self.device) for _ in range(copies)]
+        step = last_step(_shape(case, bits), case.lengths, self.device)
+        return [step, *(with_own_memory(step) for _ in range(copies - 1))]
 
     def _entrants(self, case: Case) -> dict[str, Callable[[], Calls]]:
         """On a GPU the store is counted too, although the rivals' is not."""
@@ -243,7 +248,7 @@ def _shape(case: Case, bits: int) -> Shape:
 
 
 def _microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:,.0f} µs"
+    return f"{seconds * 1e6:,.1f} µs"
 
 
 def bench_kernels(json_path: Path | None, rehearse: bool) -> bool:

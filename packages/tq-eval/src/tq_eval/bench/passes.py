@@ -1,5 +1,6 @@
 """Decode steps to time, alone or as the layers of one forward pass."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -40,6 +41,11 @@ def last_step(shape: Shape, lengths: Sequence[int], device: torch.device) -> Lay
         page_table=torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True),
     )
     return step._replace(batch=batch)
+
+
+def with_own_memory(step: LayerStep) -> LayerStep:
+    """The same step over a copy of its codecs and pools, which is quicker than fitting new ones."""
+    return step._replace(cache=copy.deepcopy(step.cache))
 
 
 def _as_layer(forward: ForwardPass, step: LayerStep) -> None:

@@ -29,10 +29,12 @@ from tq_kernels.gpu.memory import (
     Results,
     Sequences,
     Softmax,
+    await_previous_launch,
     oldest_seen,
     padded,
     placement,
     prefetch,
+    release_next_launch,
 )
 from tq_kernels.gpu.work import WorkList, load_task, piece_pages, program_start
 
@@ -68,8 +70,10 @@ def attend_pages(
     STAGES: tl.constexpr,
     ROWS_LEFT: tl.constexpr,
     PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Fill `pieces`, which is `[kv_heads, task_rows, slots]`. Grid: programs; KV heads."""
+    release_next_launch(OVERLAP)
     program, programs, kv_head = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     low_cost, high_cost, number = program_start(work, num_tasks, program, programs)
     head_pages = pages.data + kv_head.to(tl.int64) * pages.head_stride
@@ -86,6 +90,7 @@ def attend_pages(
 
         row = task.first_row + tl.arange(0, ROWS)
         index, live = kv_head.to(tl.int64) * num_rows + row, row < task.end_row
+        await_previous_launch(OVERLAP)
         queries, query_scale, offset = _load_queries(mapped, index, live, KEYS)
         oldest = oldest_seen(sequences, row // GROUP + task.position_shift)
 

@@ -63,6 +63,7 @@ class Launcher:
         self._device, self._gpu, self._paging = device, gpu, paging
         self._work_lists: dict[object, WorkList] = {}
         self._queue = EncoderQueue(gpu)
+        self._overlaps = tuning.overlaps_launches(gpu)
 
     def store(
         self, key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch
@@ -109,6 +110,11 @@ class Launcher:
 
     def _run(self, *fields: Any) -> None:
         launch.run([Launch(*fields)], self._device)
+
+    def _follow(self, kernel: Any, grid: Any, given: Any, options: dict[str, Any]) -> None:
+        """Run a kernel that follows another of the same layer, and itself waits for its results."""
+        overlap = {"OVERLAP": self._overlaps, "launch_pdl": self._overlaps}
+        self._run(kernel, grid, given, options | overlap)
 
     def _enqueue(self, cache: LayerCache, batch: Batch, tokens: int) -> Staging:
         if not self._queue.has_room(cache, tokens):
@@ -174,6 +180,7 @@ class Launcher:
                 "KV_HEADS": cache.num_kv_heads,
                 "GROUP": call.group,
                 "TILES": arguments.constant(tiles),
+                "OVERLAP": self._overlaps,
                 **options,
             },
         )
@@ -191,7 +198,7 @@ class Launcher:
         task_rows = min(paging.rows, call.most_rows)
         slots = programs + num_tasks
         pieces = call.results(task_rows, slots, dim=cache.values.width, dtype=torch.bfloat16)
-        self._run(
+        self._follow(
             attend_pages,
             (programs, cache.num_kv_heads, 1),
             (
@@ -210,7 +217,7 @@ class Launcher:
     ) -> Results:
         (kv_heads, task_rows, _, width), num_tasks = pieces.vectors.shape, len(work.tasks)
         combined = call.results(task_rows, 1 + num_tasks, dim=width, dtype=torch.bfloat16)
-        self._run(
+        self._follow(
             combine_pieces,
             (cdiv(num_tasks, TASKS.value), kv_heads * task_rows, cdiv(width, options["COLUMNS"])),
             (combined, pieces, work, num_tasks, programs),
@@ -223,7 +230,7 @@ class Launcher:
     ) -> None:
         (kv_heads, task_rows, _), num_tasks = pieces.lse.shape, len(work.tasks)
         values, options = call.cache.values, tuning.finishing(call.cache)
-        self._run(
+        self._follow(
             finish_attention,
             (
                 cdiv(num_tasks, TASKS.value),

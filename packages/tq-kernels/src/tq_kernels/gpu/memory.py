@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tq_kernels import layout, paged
 
@@ -162,6 +163,20 @@ def start_loads() -> None:
     ptxas would otherwise move some down to their first use, where each would wait alone.
     """
     tl.debug_barrier()
+
+
+@triton.jit
+def release_next_launch(OVERLAP: tl.constexpr) -> None:
+    """Let the layer's next kernel start early, by programmatic dependent launch."""
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous_launch(OVERLAP: tl.constexpr) -> None:
+    """Until this, a kernel may not write, nor read what the layer's earlier kernels write."""
+    if OVERLAP:
+        gdc_wait()
 
 
 @triton.jit

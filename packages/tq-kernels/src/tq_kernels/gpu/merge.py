@@ -23,8 +23,10 @@ from tq_kernels.gpu.memory import (
     Results,
     Rows,
     Softmax,
+    await_previous_launch,
     padded,
     quotient,
+    release_next_launch,
     row_at,
     start_loads,
 )
@@ -58,6 +60,7 @@ def finish_attention(
     GROUP: tl.constexpr,
     SLOTS: tl.constexpr,
     ENTRIES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: blocks of tasks; KV heads times `task_rows`; runs of `ENTRIES` of the output."""
     kv_head = quotient(tl.program_id(1), task_rows)
@@ -74,6 +77,7 @@ def finish_attention(
     live = row < tasks.end_row
     index, head = kv_head.to(tl.int64) * num_rows + row, kv_head * GROUP + row % GROUP
 
+    await_previous_launch(OVERLAP)
     exact_part, exact_lse = _load_exact(exact, index, live, entries, VALUES.dim)
 
     coded, coded_max, coded_sum = _merge(
@@ -103,14 +107,17 @@ def combine_pieces(
     WIDTH: tl.constexpr,
     SLOTS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Leave one piece for each task, as if a single program had read all the pages.
 
     A wide map is shared out over many programs of `finish_attention`, and without this launch each
     of them would merge the same pieces. Grid: as there, with runs of `COLUMNS` of the pieces.
     """
+    release_next_launch(OVERLAP)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     tasks = _load_tasks(work, num_tasks, programs)
+    await_previous_launch(OVERLAP)
     vectors, row_max, row_sum = _merge(pieces, tasks, programs + num_tasks, columns, WIDTH, SLOTS)
     number = tl.program_id(0) * TASKS + tl.arange(0, TASKS)
     slot, live = tl.program_id(1).to(tl.int64) * (1 + num_tasks) + number, number < num_tasks

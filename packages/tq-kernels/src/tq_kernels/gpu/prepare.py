@@ -23,6 +23,7 @@ from tq_kernels.gpu.memory import (
     Rows,
     Softmax,
     quotient,
+    release_next_launch,
     row_at,
 )
 from tq_kernels.gpu.staging import Staging, stage_tokens
@@ -55,8 +56,10 @@ def prepare(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """`row_blocks` is the most blocks of `exact_rows` in a sequence. The grid has one axis."""
+    release_next_launch(OVERLAP)
     program = tl.program_id(0)
     COLUMN_RUNS: tl.constexpr = (KEYS.width + TILES.mapped_columns - 1) // TILES.mapped_columns
     num_exact = KV_HEADS * num_seqs * row_blocks

@@ -26,6 +26,11 @@ def _launch(warps: int, stages: int, occupancy: int = 8) -> dict[str, int]:
     return {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
 
 
+def overlaps_launches(gpu: Gpu) -> bool:
+    """From Hopper on, a layer's kernels can each start before the one ahead of it has ended."""
+    return gpu.arch >= 90
+
+
 class Paging(NamedTuple):
     """How `attend_pages` runs. `occupancy` is the warps that a multiprocessor holds at once."""
 
