@@ -13,6 +13,7 @@ from tq_kernels.gpu.arithmetic import (
     pinned,
     precise_dot,
     split_bfloat16,
+    to_bfloat16,
 )
 from tq_kernels.gpu.exact import attend_exact
 from tq_kernels.gpu.memory import (
@@ -134,7 +135,10 @@ def _map_queries(
         terms = split_bfloat16(synthesis, KEYS.dim <= ENTRIES)
         # On Hopper the next trip's load would overwrite a tile that is multiplied as it was loaded,
         # while the product still reads it. Converting it makes Triton copy it first.
-        part = pinned(part) if KEYS.dim <= ENTRIES else part.to(tl.float32)
+        if KEYS.dim <= ENTRIES:
+            part = pinned(part)
+        elif part.dtype.is_bf16():
+            part = to_bfloat16(part.to(tl.float32), False)
         result = precise_dot(terms, split_bfloat16(part.T), result)
     target = mapped.vectors + index[None, :] * KEYS.width + columns[:, None]
     tl.store(target, result * scale, live[None, :] & (columns < KEYS.width)[:, None])
