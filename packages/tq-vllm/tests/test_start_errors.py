@@ -24,6 +24,10 @@ def test_refusals_by_the_plugin_and_by_vllm_are_the_users(engine, tiny, argument
 @pytest.mark.parametrize("function", ["config.prefill_engine", "worker.find_layers"])
 def test_a_bug_in_the_plugin_keeps_its_traceback(engine, tiny, monkeypatch, function):
     monkeypatch.setattr(f"tq_vllm.{function}", lambda config: math.sqrt(-1))
-    with pytest.raises(ValueError, match="math domain") as raised, starting_vllm(), engine(tiny):
+    with (
+        pytest.raises(ValueError, match=r"domain|nonnegative") as raised,
+        starting_vllm(),
+        engine(tiny),
+    ):
         pass
     assert not isinstance(raised.value, UserError)
