@@ -69,13 +69,15 @@ def test_threads_run_at_once_each_with_its_own_cache(model, ids):
 
     def meet(*_):
         if getattr(with_barrier, "active", False):
-            barrier.wait(timeout=20)
+            barrier.wait(timeout=60)
 
     kinds, with_barrier, barrier = [False, True] * 2, threading.local(), threading.Barrier(4)
+    # These come first, so that no thread waits at the barrier while the kernels are compiled.
+    alone = {compressed: work(compressed) for compressed in (False, True)}
     with ThreadPoolExecutor(4) as pool, model.model.layers[1].register_forward_pre_hook(meet):
         found = list(pool.map(work, kinds))
     for logits, compressed in zip(found, kinds, strict=True):
-        assert error(logits, work(compressed)) < 1e-3
+        assert error(logits, alone[compressed]) < 1e-3
 
 
 def compile_model(model):
