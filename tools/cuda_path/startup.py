@@ -57,8 +57,8 @@ def _extend_cache_on_host() -> None:
 def _prefill_with_flash_attention() -> None:
     """TurboQuant picks it for tensors on a CUDA device. Asking for it rules out a fallback too."""
     load_general_plugins()
-    from tq_vllm import engines
-    from tq_vllm.config import prefill_engine
+    from tq_vllm.checks import prefill_engine
+    from tq_vllm.score import engines
 
     replace(engines, prefill_engine=lambda config: prefill_engine(config) or "FlashAttention")
 

@@ -52,6 +52,8 @@ def test_wrapped_and_private_methods_keep_their_parameters(function, leading):
 def test_other_assumptions():
     assert {"cache_config", "prefix"} <= inspect.signature(Attention.__init__).parameters.keys()
     assert "reclaimable=self._kv_cache_reclaimable" in inspect.getsource(Worker.reload_weights)
+    workspace = inspect.getsource(MLAAttention.chunked_prefill_workspace_size.fget)
+    assert "if self._chunked_prefill_workspace_size is None" in workspace
     assert "torch.ops._C.init_cpu_memory_env(" in inspect.getsource(CPUWorker)
     assert "torch.ops._C.cpu_topk_topp_exact(logits, k, p)" in inspect.getsource(_cpu_ops)
 
@@ -73,14 +75,26 @@ def test_only_the_host_module_uses_private_names():
         and name != "_asdict"
         and name != "_replace"
     }
-    expected = "_C", "_kv_cache_reclaimable", "_prepare_mqa_query", "_v_up_proj"
+    expected = (
+        "_C",
+        "_chunked_prefill_workspace_size",
+        "_kv_cache_reclaimable",
+        "_prepare_mqa_query",
+        "_v_up_proj",
+    )
     assert found == {("host.py", name) for name in expected}
+
+
+def test_only_the_host_module_replaces_attributes_and_it_imports_no_other():
+    patching = {path.name for path in SOURCE.rglob("*.py") if "setattr" in path.read_text()}
+    assert patching == {"host.py"}
+    assert "tq_vllm" not in (SOURCE / "host.py").read_text()
 
 
 def test_an_untested_vllm_is_named_and_left_alone(monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     monkeypatch.setattr(tq_vllm, "version", lambda name: "0.37.1+cu130")
-    monkeypatch.setattr("tq_vllm.host.install", lambda: pytest.fail("it was installed"))
+    monkeypatch.setattr("tq_vllm.plugin.install", lambda: pytest.fail("it was installed"))
     tq_vllm.register()
     assert "tested with vLLM 0.36.0, and this is 0.37.1" in caplog.text
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]

@@ -140,7 +140,7 @@ def test_an_engine_that_computes_something_else_is_refused(engine, tiny, monkeyp
         output, log_total = prefill.plain_engine(*arguments)
         return output, log_total / math.log(2)
 
-    from tq_vllm import engines
+    from tq_vllm.score import engines
 
     monkeypatch.setitem(engines.ENGINES, "FlashInfer", lambda device: in_base_two)
     with (

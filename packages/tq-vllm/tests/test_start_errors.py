@@ -21,7 +21,7 @@ def test_refusals_by_the_plugin_and_by_vllm_are_the_users(engine, tiny, argument
         pass
 
 
-@pytest.mark.parametrize("function", ["config.prefill_engine", "worker.find_layers"])
+@pytest.mark.parametrize("function", ["checks.prefill_engine", "worker.find_layers"])
 def test_a_bug_in_the_plugin_keeps_its_traceback(engine, tiny, monkeypatch, function):
     monkeypatch.setattr(f"tq_vllm.{function}", lambda config: math.sqrt(-1))
     with (

@@ -38,7 +38,11 @@ def connector(name, **settings):
             connector("OffloadingConnector", spec_name="TieringOffloadingSpec"),
             "offloading with Tier",
         ),
-        ({"additional_config": {"turboquant": {"mode": "shadow"}}}, "mode must be one of hybrid,"),
+        (
+            {"additional_config": {"turboquant": {"mode": "shadow"}}},
+            "mode cannot be 'shadow'.*'hybrid'",
+        ),
+        ({"additional_config": {"turboquant": {"profile": 3}}}, "profile cannot be 3.*string"),
         ({"disable_hybrid_kv_cache_manager": True}, "--disable-hybrid"),
         ({"worker_cls": "my.Worker"}, "the worker my.Worker"),
         ({"additional_config": {"turboquant": {"widow": 8}}}, "unknown option 'widow'"),
@@ -108,7 +112,9 @@ def test_tq_calibrate_prepares_a_profile_for_a_read_only_host(engine, tiny, tmp_
     result = CliRunner().invoke(app, ["calibrate", tiny, "-o", str(path), "--", *flags.split()])
     assert result.exit_code == 0, (result.output, result.exception)
     cleanup_dist_env_and_memory()
-    monkeypatch.setattr("tq_vllm.calibration.cached_profile", lambda *_: pytest.fail("calibrated"))
+    monkeypatch.setattr(
+        "tq_vllm.capture.calibration.cached_profile", lambda *_: pytest.fail("calibrated")
+    )
     with engine(tiny, {"profile": str(path)}, **arguments) as llm:
         assert llm.llm_engine.vllm_config.cache_config.cache_dtype == "tq4"
 
@@ -185,7 +191,7 @@ before, environment = others(), dict(os.environ)
 assert tq_vllm.cpu_platform() is None
 tq_vllm.register()
 assert dict(os.environ) == environment
-assert "tq_vllm.config" not in sys.modules
+assert "tq_vllm.configure" not in sys.modules
 print(json.dumps([before, others(), choose("tq4")]))
 """
 
@@ -195,4 +201,4 @@ def test_on_cuda_the_dtype_alone_selects_the_backend_and_nothing_else_changes(us
     output = subprocess.check_output([sys.executable, "-c", ON_A_PRETEND_H100], env=environment)
     before, after, ours = json.loads(output.splitlines()[-1])
     assert before == after
-    assert ours == "tq_vllm.backend.TurboQuantBackend"
+    assert ours == "tq_vllm.score.backend.TurboQuantBackend"

@@ -16,9 +16,9 @@ def register() -> None:
             *(VLLM_VERSION, installed, VLLM_VERSION),
         )
         return
-    from tq_vllm import host
+    from tq_vllm import plugin
 
-    host.install()
+    plugin.install()
 
 
 def cpu_platform() -> str | None:

@@ -1,11 +1,8 @@
-"""Where vLLM has no extension point: every method that we wrap, and every private name we use.
+"""Every patch that the plugin makes to vLLM, and every private name of vLLM's that it uses.
 
-A cache dtype cannot choose its backend, its block size or its planner, nor adjust the rest of the
-configuration. The platform does all that, so four of its methods are wrapped. For other dtypes the
-wrappers only delegate. Nor can it bound prefix hits or learn of a weight reload, so one method of
-the scheduler and one of the engine core are wrapped too.
-
-This module is imported before vLLM's configuration classes exist.
+Each stands where vLLM has no extension point, and `test_host.py` fails when vLLM changes one. This
+module imports nothing from the plugin. vLLM imports it before its configuration classes exist, so
+most functions import what they patch.
 """
 
 import contextlib
@@ -13,106 +10,67 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.config.cache import register_kv_cache_dtype
 from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import KVQuantMode
 
 from tq_cache import PRESETS
 
-SHADOW_KEY = "turboquant_shadow"
-"""In `capture_only` the dtype is vLLM's own, and `additional_config` keeps the preset here."""
+Wrapper = Callable[..., Any]
+"""Runs in place of a method, and gets the original before the method's own arguments."""
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], None]
 """Takes a step's queries, keys, values and output, each `[tokens, heads, dim]`."""
 
 
-@dataclass(frozen=True)
-class _Dtype:
-    name: str
+def _wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+    """Replaces a method of a class, or of one object."""
+    original = getattr(owner, name)
 
-    def torch_dtype(self) -> torch.dtype:
-        return torch.uint8
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
 
-    def quant_mode(self) -> KVQuantMode:
-        return KVQuantMode.CUSTOM
-
-
-def preset_name(config: Any) -> str | None:
-    """The preset that this engine runs or tries, if any."""
-    if config.cache_config.cache_dtype in PRESETS:
-        return config.cache_config.cache_dtype
-    extra = config.additional_config
-    return extra.get(SHADOW_KEY) if isinstance(extra, dict) else None
+    setattr(owner, name, method)
 
 
-@functools.cache
-def install() -> None:
-    for name in PRESETS:
-        register_kv_cache_dtype(name)(functools.partial(_Dtype, name))
-    usual_update = current_platform.check_and_update_config
-    usual_backend = current_platform.get_attn_backend_cls
-    usual_block_size = current_platform.update_block_size_for_backend
-    usual_planner = current_platform.get_kv_cache_config_builder_cls
+@contextlib.contextmanager
+def _restoring(owner: Any, name: str) -> Iterator[None]:
+    """On leaving, `owner` has its own attribute `name` again, or none if it had none."""
+    absent = object()
+    before = vars(owner).get(name, absent)
+    try:
+        yield
+    finally:
+        if before is absent:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
-    def check_and_update_config(vllm_config: Any) -> None:
-        usual_update(vllm_config)
-        if preset_name(vllm_config):
-            from tq_vllm.config import configure
 
-            configure(vllm_config)
-
-    def get_attn_backend_cls(
-        selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
-    ) -> str:
-        if attn_selector_config.kv_cache_dtype in PRESETS:
-            from tq_vllm.backend import select_backend
-
-            return select_backend(attn_selector_config)
-        return usual_backend(
-            selected_backend, attn_selector_config=attn_selector_config, num_heads=num_heads
-        )
-
-    def update_block_size_for_backend(vllm_config: Any) -> None:
-        if not preset_name(vllm_config):
-            usual_block_size(vllm_config)
-
-    def get_kv_cache_config_builder_cls(vllm_config: Any) -> str:
-        if not preset_name(vllm_config):
-            return usual_planner(vllm_config)
-        # The engine core plans its cache before it builds its scheduler, in the same process.
-        _wrap_engine_core()
-        return "tq_vllm.planner.Planner"
-
-    current_platform.check_and_update_config = check_and_update_config
-    current_platform.get_attn_backend_cls = get_attn_backend_cls
-    current_platform.update_block_size_for_backend = update_block_size_for_backend
-    current_platform.get_kv_cache_config_builder_cls = get_kv_cache_config_builder_cls
+def wrap_platform(**wrappers: Wrapper) -> None:
+    """Wraps the methods of the current platform that the keywords name."""
+    for name, wrapper in wrappers.items():
+        _wrap(current_platform, name, wrapper)
 
 
 @functools.cache
-def _wrap_engine_core() -> None:
+def wrap_engine_core(init_scheduler: Wrapper, collective_rpc: Wrapper) -> None:
+    """A plugin has no other way to reach the scheduler, or to learn of a weight reload."""
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.core import EngineCore
 
-    from tq_vllm import hits, reloading
-
-    _wrap(Scheduler, "__init__", hits.init_scheduler)
-    _wrap(EngineCore, "collective_rpc", reloading.collective_rpc)
+    _wrap(Scheduler, "__init__", init_scheduler)
+    _wrap(EngineCore, "collective_rpc", collective_rpc)
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replaces a method with `wrapper`, which gets the original as its first argument."""
-    usual = getattr(owner, name)
-
-    @functools.wraps(usual)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(usual, *args, **kwargs)
-
-    setattr(owner, name, method)
+def wrap_prefix_lookups(scheduler: Any, in_block_pool: Wrapper, offloaded: Wrapper) -> None:
+    """Wraps the calls by which a scheduler finds the length of a request's prefix hit."""
+    _wrap(scheduler.kv_cache_manager, "get_computed_blocks", in_block_pool)
+    _wrap(scheduler.kv_cache_manager, "get_computed_blocks_for_connector", in_block_pool)
+    if scheduler.connector is not None:
+        _wrap(scheduler.connector.connector_scheduler, "get_num_new_matched_tokens", offloaded)
 
 
 def memory_for_weight_update(worker: Any) -> contextlib.AbstractContextManager[None]:
@@ -129,78 +87,127 @@ def memory_for_weight_update(worker: Any) -> contextlib.AbstractContextManager[N
 
 @contextlib.contextmanager
 def cache_dtype_for(numbers: Collection[int], dtype: str) -> Iterator[None]:
-    """Attention layers built meanwhile with these numbers get `dtype`, not a skipped layer's."""
+    """Meanwhile, attention layers with these numbers are built with a cache of `dtype`."""
     from vllm.model_executor.layers.attention import Attention
     from vllm.model_executor.models.utils import extract_layer_index
 
-    usual = Attention.__init__
-
-    @functools.wraps(usual)
-    def build(*args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(usual).bind(*args, **kwargs)
+    def build(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
         shared: Any = call.arguments.get("cache_config")
-        ours = getattr(shared, "cache_dtype", None) in PRESETS
-        if ours and extract_layer_index(call.arguments["prefix"]) in numbers:
+        is_compressed = getattr(shared, "cache_dtype", None) in PRESETS
+        if is_compressed and extract_layer_index(call.arguments["prefix"]) in numbers:
             own = call.arguments["cache_config"] = copy.copy(shared)
             own.cache_dtype, own.kv_cache_dtype_skip_layers = dtype, []
-        usual(*call.args, **call.kwargs)
+        original(*call.args, **call.kwargs)
 
-    Attention.__init__ = build
-    try:
+    with _restoring(Attention, "__init__"):
+        _wrap(Attention, "__init__", build)
         yield
-    finally:
-        Attention.__init__ = usual
 
 
-def route(layer: Any, attend: Attend, observe: bool = False) -> Callable[[], None]:
-    """Have `attend` run instead of an attention layer's backend, or with `observe` after it.
+def set_cache_config(module: Any, cache_config: Any) -> None:
+    """Makes an attention layer ask for this cache. A backend is not told which layer is asking."""
+    module.get_kv_cache_config = lambda vllm_config: cache_config
 
-    Returns a function that undoes it. MLA's key is the latent and then the RoPE key, its value is
-    the latent, and its query and output are not absorbed.
-    """
-    latent = hasattr(layer, "kv_lora_rank")
-    owner, name = (layer, "forward_impl") if latent else (layer.impl, "forward")
-    usual = getattr(owner, name)
 
-    def plain(*args: Any, output: torch.Tensor, **kwargs: Any) -> None:
-        if observe:
-            usual(*args, output=output, **kwargs)
+def add_layer(config: Any, name: str, layer: Any) -> None:
+    """Lists a layer that is no part of the model, so that vLLM gives it a cache and metadata."""
+    config.compilation_config.static_forward_context[name] = layer
+
+
+def observe_attention(module: Any, observer: Attend) -> None:
+    """From now on, `observer` runs after the layer's own backend, whichever that is."""
+    _wrap(*_attention_method(module), functools.partial(_intercept, module, observer, True))
+
+
+@contextlib.contextmanager
+def replace_attention(module: Any, attend: Attend) -> Iterator[None]:
+    """Meanwhile, `attend` runs instead of the layer's backend, on queries that are unquantized."""
+    owner, name = _attention_method(module)
+    quantizer = getattr(module, "query_quant", None)
+    with _restoring(owner, name):
+        _wrap(owner, name, functools.partial(_intercept, module, attend, False))
+        module.query_quant = None
+        try:
+            yield
+        finally:
+            module.query_quant = quantizer
+
+
+def _is_mla(module: Any) -> bool:
+    return hasattr(module, "kv_lora_rank")
+
+
+def _attention_method(module: Any) -> tuple[Any, str]:
+    """Returns the owner and the name of the one call that sees all of a step's tokens."""
+    return (module, "forward_impl") if _is_mla(module) else (module.impl, "forward")
+
+
+def _intercept(
+    module: Any,
+    attend: Attend,
+    runs_backend: bool,
+    original: Callable[..., Any],
+    /,
+    *args: Any,
+    output: torch.Tensor,
+    **kwargs: Any,
+) -> None:
+    if runs_backend:
+        original(*args, output=output, **kwargs)
+    if _is_mla(module):
+        query, latent, rope_key, *_ = args
+        attend(*mla_tensors(query, latent, rope_key, output))
+    else:
         _, query, key, value, *_ = args
         attend(query, key, value, output)
 
-    def mla(*args: Any, output: torch.Tensor, **kwargs: Any) -> None:
-        if observe:
-            usual(*args, output=output, **kwargs)
-        query, compressed, rope_key, *_ = args
-        key = torch.cat([compressed[:, None], rope_key], -1)
-        attend(
-            query, key, key[..., : layer.kv_lora_rank], output.unflatten(1, (query.shape[1], -1))
-        )
 
-    if name in vars(owner):
-        undo = functools.partial(setattr, owner, name, usual)
-    else:
-        undo = functools.partial(delattr, owner, name)
-    setattr(owner, name, mla if latent else plain)
-    return undo
+def mla_tensors(
+    query: torch.Tensor, latent: torch.Tensor, rope_key: torch.Tensor, output: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns the query, key, value and output of an MLA layer, each `[tokens, heads, dim]`.
+
+    The one key is the latent and then the RoPE key, and the value is the latent. The query and the
+    output are not absorbed.
+    """
+    key = torch.cat([latent[:, None], rope_key], -1)
+    return query, key, key[..., : latent.shape[-1]], output.unflatten(1, (query.shape[1], -1))
 
 
-def set_cache_config(layer: Any, cache_config: Any) -> None:
-    """A backend may adjust a spec, but is not told the layer, so the layer answers for itself."""
-    layer.get_kv_cache_config = lambda vllm_config: cache_config
+def absorb_query(module: Any, query: torch.Tensor) -> torch.Tensor:
+    """Maps an MLA layer's leading queries to the latent and the RoPE key, LoRA included."""
+    return torch.cat(module._prepare_mqa_query(query, qrep_decode=False), -1)
 
 
-def absorb_query(layer: Any, query: torch.Tensor) -> torch.Tensor:
-    """An MLA layer's leading queries as they meet the latent and the RoPE key, LoRA included."""
-    return torch.cat(layer._prepare_mqa_query(query, qrep_decode=False), -1)
+def expand_output(module: Any, latents: torch.Tensor, output: torch.Tensor) -> None:
+    """Maps attention's result over the latents to the output of an MLA layer, LoRA included."""
+    module._v_up_proj(latents, out=output)
 
 
-def expand_output(layer: Any, latents: torch.Tensor, output: torch.Tensor) -> None:
-    layer._v_up_proj(latents, out=output)
+def drop_mla_workspace(module: Any) -> None:
+    """Keeps an MLA layer from reserving memory for the chunked prefill of vLLM's own backends."""
+    module._chunked_prefill_workspace_size = 0
+
+
+@contextlib.contextmanager
+def lend_recurrent_state(layer: Any, state: torch.Tensor) -> Iterator[None]:
+    """Meanwhile, a recurrent layer keeps its state in `state`, and its cache stays untouched."""
+    with _restoring(layer, "kv_cache"):
+        layer.bind_kv_cache(state)
+        yield
+
+
+@contextlib.contextmanager
+def without_model_config(vllm_config: Any) -> Iterator[None]:
+    """Meanwhile, the configuration has no model, so a platform applies no model's restrictions."""
+    with _restoring(vllm_config, "model_config"):
+        vllm_config.model_config = None
+        yield
 
 
 def supply_cpu_operators() -> None:
-    """Binding memory to a NUMA node, and top-k and top-p: only CPU builds of vLLM have them."""
+    """Supplies two operators that only CPU builds of vLLM have: NUMA binding, and top-k/top-p."""
     from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
     operators: Any = torch.ops._C

@@ -1,7 +1,8 @@
-"""The model's attention layers, with the differences between MHA, GQA and MLA put behind them."""
+"""Finds the model's attention layers, and hides how MHA, GQA, MLA and shared caches differ."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,32 +19,36 @@ from tq_cache.prefill import Pair
 from tq_cache.prefill_cost import AttentionShape
 from tq_kernels import Scoring
 from tq_vllm import host
-from tq_vllm.config import unsupported
+from tq_vllm.checks import unsupported
+
+_BACKENDS = "tq_vllm.score.backend"
 
 
 @dataclass(eq=False)
 class Layer:
+    """One attention layer of the target model. `module` is vLLM's."""
+
     module: Any
     number: int
     scoring: Scoring
     source: "Layer | None"
     """The earlier layer whose keys and values it reads, if it has none of its own."""
-    shared: bool = False
-    latest: Pair | None = None
-    """If shared, its keys and values in this step."""
+    is_shared: bool = False
+    step_kv: Pair | None = None
+    """A shared layer keeps its keys and values of this step here, for its readers."""
 
     @property
     def name(self) -> str:
         return self.module.layer_name
 
     @property
-    def latent(self) -> bool:
+    def is_mla(self) -> bool:
         return isinstance(self.module, MLAAttention)
 
     @functools.cached_property
     def shape(self) -> AttentionShape:
         m = self.module
-        if self.latent:
+        if self.is_mla:
             stored, expanded = (m.head_size, m.kv_lora_rank), (m.qk_head_dim, m.v_head_dim)
         else:
             stored, expanded = (m.head_size, m.head_size_v), None
@@ -51,41 +56,33 @@ class Layer:
             m.num_heads, m.num_kv_heads, stored, expanded, self.scoring.sliding_window
         )
 
-    def route(self, attend: host.Attend, observe: bool = False) -> Callable[[], None]:
-        """As `host.route`, with the keys and values that the layer really reads."""
+    def resolve_shared_kv(self, key: torch.Tensor, value: torch.Tensor) -> Pair:
+        """Returns the step's keys and values that the layer reads, which may be its source's."""
+        if self.source is not None:
+            assert self.source.step_kv is not None
+            return self.source.step_kv
+        if self.is_shared:
+            # A compiled model reuses these buffers before the readers run.
+            self.step_kv = key.clone(), value.clone()
+        return key, value
 
-        def routed(
-            query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
-        ) -> None:
-            if self.source is not None:
-                assert self.source.latest is not None
-                key, value = self.source.latest
-            elif self.shared:
-                # A compiled model reuses these buffers before the readers run.
-                self.latest = key.clone(), value.clone()
-            attend(query, key, value, output)
+    @contextlib.contextmanager
+    def absorbed(self, query: torch.Tensor, output: torch.Tensor) -> Iterator[Pair]:
+        """Yields a query and an output for attention over the keys and values as they are stored.
 
-        return host.route(self.module, routed, observe)
-
-    def absorbed(
-        self,
-        attend: host.Attend,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        output: torch.Tensor,
-    ) -> None:
-        """Run `attend` on a step's leading rows, with queries that meet the keys as stored."""
-        if not self.latent:
-            attend(query, key, value, output)
+        Only with MLA do they differ from those given, which must be a step's leading rows. The
+        result is then expanded into `output` on leaving.
+        """
+        if not self.is_mla:
+            yield query, output
             return
-        latents = query.new_zeros(*query.shape[:2], value.shape[-1])
-        attend(host.absorb_query(self.module, query), key, value, latents)
+        latents = query.new_zeros(*query.shape[:2], self.module.kv_lora_rank)
+        yield host.absorb_query(self.module, query), latents
         host.expand_output(self.module, latents, output)
 
     def expand(self, key: torch.Tensor, value: torch.Tensor) -> Pair:
-        """The other way: keys and values as the layer's own queries meet them, without LoRA."""
-        if not self.latent:
+        """Returns stored keys and values as unabsorbed queries meet them, without LoRA."""
+        if not self.is_mla:
             return key, value
         content = torch.einsum("tl,hdl->thd", value[:, 0], self.module.W_UK_T)
         rope = key[..., value.shape[-1] :].expand(-1, content.shape[1], -1)
@@ -93,15 +90,20 @@ class Layer:
         return torch.cat([content, rope], -1), values.contiguous()
 
     def blank_token(self, device: torch.device) -> tuple[torch.Tensor, ...]:
-        """A query, a key and a value of the shapes that `route` passes on."""
+        """Returns one token's unabsorbed query, and its key and value as stored, all zero."""
         m = self.module
-        dims = (m.qk_head_dim, m.kv_lora_rank) if self.latent else (m.head_size, m.head_size_v)
+        dims = (m.qk_head_dim, m.kv_lora_rank) if self.is_mla else (m.head_size, m.head_size_v)
         shapes = (m.num_heads, dims[0]), (m.num_kv_heads, m.head_size), (m.num_kv_heads, dims[1])
         return tuple(torch.zeros(1, *s, dtype=m.act_dtype, device=device) for s in shapes)
 
 
+def recurrent_layers(config: VllmConfig) -> dict[str, Any]:
+    context = config.compilation_config.static_forward_context
+    return {name: layer for name, layer in context.items() if isinstance(layer, MambaBase)}
+
+
 def find_layers(config: VllmConfig) -> dict[int, Layer]:
-    """The target model's attention layers on this rank, by number. Refuses those it cannot run."""
+    """Returns this rank's attention layers by number, and refuses any that cannot be run."""
     found: dict[str, Layer] = {}
     context = config.compilation_config.static_forward_context
     for name, module in context.items():
@@ -118,7 +120,7 @@ def find_layers(config: VllmConfig) -> dict[int, Layer]:
             _check(module)
             found[name] = Layer(module, _number(name), _scoring(config, module), found.get(target))
             if target:
-                found[target].shared = True
+                found[target].is_shared = True
     layers = {layer.number: layer for layer in found.values()}
     if len(layers) != len(found):
         raise unsupported("models with more than one attention in a layer")
@@ -136,7 +138,7 @@ def _check(module: Any) -> None:
     # Subclasses and wrapped backends change the mask or the allocation behind our back.
     if type(module) not in (Attention, MLAAttention):
         raise unsupported(f"{type(module).__name__} layers")
-    if module.kv_cache_dtype in PRESETS and module.attn_backend.__module__ != "tq_vllm.backend":
+    if module.kv_cache_dtype in PRESETS and module.attn_backend.__module__ != _BACKENDS:
         raise unsupported(f"models that insist on {module.attn_backend.__name__}")
     mla = isinstance(module, MLAAttention)
     for present, feature in (

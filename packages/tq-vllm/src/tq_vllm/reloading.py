@@ -7,29 +7,29 @@ A worker cannot reach the scheduler, so the engine core asks the workers after e
 from collections.abc import Callable
 from typing import Any
 
-from tq_vllm import host
+from tq_vllm.options import preset_name
 
 
 def collective_rpc(
-    usual: Callable[..., Any],
+    original: Callable[..., Any],
     core: Any,
     method: str | Callable[..., Any],
     timeout: float | None = None,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Wraps `EngineCore.collective_rpc`, which is `usual`."""
-    if not host.preset_name(core.vllm_config):
-        return usual(core, method, timeout, *args, **kwargs)
+    """Wraps `EngineCore.collective_rpc`, which is `original`."""
+    if not preset_name(core.vllm_config):
+        return original(core, method, timeout, *args, **kwargs)
     if method == "reload_weights":
         # If the cache cannot be cleared now, this raises while the old weights still serve.
         _clear_cache(core)
     try:
-        return usual(core, method, timeout, *args, **kwargs)
+        return original(core, method, timeout, *args, **kwargs)
     finally:
-        if any(usual(core, "turboquant_has_stale_pages", timeout)):
+        if any(original(core, "turboquant_has_stale_pages", timeout)):
             _clear_cache(core)
-            usual(core, "turboquant_pages_were_cleared", timeout)
+            original(core, "turboquant_pages_were_cleared", timeout)
 
 
 def _clear_cache(core: Any) -> None:

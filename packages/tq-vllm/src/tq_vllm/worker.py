@@ -1,4 +1,4 @@
-"""The worker's extra duty: ready the attention layers between loading and cache allocation.
+"""The worker calibrates and prepares the attention layers between loading and cache allocation.
 
 It calibrates them again whenever the weights are reloaded.
 """
@@ -16,16 +16,20 @@ from vllm.v1.worker.gpu_worker import Worker
 import tq_kernels
 from tq_cache import Preset
 from tq_cache.identity import Identity
+from tq_cache.prefill import Prefill
 from tq_vllm import host
-from tq_vllm.calibration import default_torch_settings, find_profile, model_identity
-from tq_vllm.codecs import fit_rank_codecs, refit_in_place
-from tq_vllm.compressor import Compressor
-from tq_vllm.config import Options, logger, read_options, unsupported
-from tq_vllm.engines import choose_prefills
+from tq_vllm.capture.calibration import default_torch_settings, find_profile, model_identity
+from tq_vllm.checks import unsupported
 from tq_vllm.layers import Layer, find_layers
-from tq_vllm.memory import request_memory, set_block_size
+from tq_vllm.log import logger
+from tq_vllm.options import Options, read_options
 from tq_vllm.ranks import Ranks, RanksWithoutDisk
-from tq_vllm.shadow import Shadow
+from tq_vllm.score.companions import request_pools
+from tq_vllm.score.engines import choose_prefills
+from tq_vllm.score.shadow import Shadow
+from tq_vllm.score.step import CompressedLayer
+from tq_vllm.store.codecs import fit_rank_codecs, refit_in_place
+from tq_vllm.store.specs import pool_specs, set_block_size
 
 _REPORT_SECONDS = 60
 
@@ -51,7 +55,7 @@ class GpuWorker(Worker):
 
     @default_torch_settings()
     def _compress(self, options: Options) -> None:
-        config, ranks, shadow = self.vllm_config, Ranks(), options.mode == "capture_only"
+        config, ranks = self.vllm_config, Ranks()
         layers = find_layers(config)
         ours = {n: layer for n, layer in layers.items() if _is_compressed(layer, options)}
         preset = _with_skipped_layers(options.preset, layers, ours, ranks)
@@ -65,25 +69,7 @@ class GpuWorker(Worker):
         self._layers, self._preset, self._codecs = layers, preset, codecs
         self._fitted_weights = identity.weights
         set_block_size(config, list(codecs.values()), ranks)
-        names = {n: request_memory(config, ours[n], codecs[n], preset, shadow) for n in codecs}
-        exposed = set(ours) if shadow else _before_other_backends(config, layers, ours)
-        self._shadows: dict[int, Shadow] = {}
-        self._reported = time.monotonic()
-        for number, layer in ours.items():
-            own = (layer.source or layer).number
-            compressor = Compressor(
-                layer,
-                codecs[own],
-                names[own],
-                preset.sinks,
-                prefills.get(number),
-                number in exposed,
-                len(ours),
-                config.scheduler_config.max_num_seqs,
-            )
-            if shadow:
-                self._shadows[number] = Shadow(compressor, self.device)
-            layer.route(self._shadows.get(number, compressor), observe=shadow)
+        self._bind_layers(ours, prefills, shadow=options.mode == "capture_only")
         sizes = [(c.layout.token_bytes, c.token_dim) for c in codecs.values()]
         stored, elements = map(sum, zip(*itertools.chain(*ranks.gather(sizes)), strict=True))
         logger.info_once(
@@ -91,6 +77,36 @@ class GpuWorker(Worker):
             "Prefill by %s. Profile %s",
             *(preset.name, 8 * stored / elements, preset.sinks, preset.window, engine, origin),
         )
+
+    def _bind_layers(
+        self, ours: dict[int, Layer], prefills: dict[int, Prefill], shadow: bool
+    ) -> None:
+        """Asks vLLM for each cache's pools, and gives each layer's backend what it needs to run."""
+        config, pools = self.vllm_config, {}
+        for number, codecs in self._codecs.items():
+            specs = pool_specs(config, ours[number], codecs, self._preset)
+            pools[number] = request_pools(config, ours[number], specs, shadow)
+        exposed = set(ours) if shadow else _before_other_backends(config, self._layers, ours)
+        self._shadows: dict[int, Shadow] = {}
+        self._reported = time.monotonic()
+        for number, layer in ours.items():
+            owner = (layer.source or layer).number
+            compressed = CompressedLayer(
+                layer,
+                self._codecs[owner],
+                pools[owner],
+                num_sinks=self._preset.sinks,
+                prefill=prefills.get(number),
+                clears_null_block=number in exposed,
+                num_layers=len(ours),
+                max_num_seqs=config.scheduler_config.max_num_seqs,
+                max_num_tokens=config.scheduler_config.max_num_batched_tokens,
+            )
+            if shadow:
+                self._shadows[number] = Shadow(compressed, self.device)
+                host.observe_attention(layer.module, self._shadows[number])
+            else:
+                layer.module.impl.bind(compressed)
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
@@ -151,7 +167,7 @@ class GpuWorker(Worker):
         self._has_stale_pages = False
 
     def turboquant_report(self) -> dict[int, dict[str, float]]:
-        """In `capture_only`, log and return each layer's attention error on this rank's heads."""
+        """In `capture_only`, logs and returns each layer's attention error on this rank."""
         self._reported = time.monotonic()
         report = {number: shadow.report() for number, shadow in self._shadows.items()}
         if tokens := max((layer["tokens"] for layer in report.values()), default=0):
@@ -178,7 +194,7 @@ def _is_compressed(layer: Layer, options: Options) -> bool:
 def _before_other_backends(
     config: VllmConfig, layers: dict[int, Layer], ours: dict[int, Layer]
 ) -> set[int]:
-    """The compressed layers that may be the last to run before a skipped or a draft layer."""
+    """Returns the compressed layers that may run last before a skipped or a draft layer."""
     if len(ours) == len(layers) and config.speculative_config is None:
         return set()
     return {n for n, following in itertools.pairwise([*layers, -1]) if following not in ours}

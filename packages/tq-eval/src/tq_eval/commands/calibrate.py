@@ -44,7 +44,7 @@ def calibrate(
         raise UserError(f"{output} is not a profile, and would be overwritten; choose another -o")
     if engine is EngineName.vllm:
         require_vllm()
-        from tq_vllm.offline import save_profile
+        from tq_vllm.capture.offline import save_profile
 
         with starting_vllm():
             save_profile(model, [f"--dtype={dtype.value}", *(flags or [])], output)

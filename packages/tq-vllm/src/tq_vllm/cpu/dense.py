@@ -4,16 +4,16 @@ import itertools
 from typing import Any, ClassVar
 
 import torch
-from vllm.v1.attention.backend import AttentionCGSupport, CommonAttentionMetadata
+from vllm.v1.attention.backend import AttentionCGSupport
 
 from tq_cache import UsageError
 from tq_cache.prefill import Ragged, plain_engine
 from tq_kernels import Scoring
-from tq_vllm.backend import Arguments, BaseBackend
-from tq_vllm.metadata import Builder, Metadata
+from tq_vllm.score.base import BaseBackend, BaseImpl
+from tq_vllm.score.metadata import Builder, Metadata
 
 
-class DenseImpl(Arguments):
+class DenseImpl(BaseImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.alibi_slopes is not None:
@@ -46,14 +46,14 @@ class DenseImpl(Arguments):
         metadata: Metadata,
         window: int | None,
     ) -> list[tuple[slice, torch.Tensor]]:
-        """Store the step's tokens, then give each request's rows and all the tokens they see."""
+        """Stores the step's tokens, and returns each request's rows and the tokens they see."""
         common, size, fp8 = metadata.common, pool.shape[2], self.kv_cache_dtype.startswith("fp8")
         if tokens is not None and fp8:
             tokens = tokens.clamp(-448, 448).to(torch.float8_e4m3fn).view(pool.dtype)
         spans = itertools.pairwise(common.query_start_loc_cpu.tolist())
         found = []
         for (low, high), end, table in zip(
-            spans, common.seq_lens.tolist(), metadata.table, strict=False
+            spans, common.seq_lens.tolist(), metadata.block_table, strict=False
         ):
             if new := high - low:
                 positions = torch.arange(max(0, end - new - (window or end) + 1), end)
@@ -72,9 +72,9 @@ class DenseImpl(Arguments):
         for queries in query.float().split(256):
             end += len(queries)
             ragged = Ragged((len(queries),), (end,), causal=True)
-            output, log_total = plain_engine(queries, keys[:end], values[:end], ragged, scoring)
+            output, lse = plain_engine(queries, keys[:end], values[:end], ragged, scoring)
             if self.sinks is not None:
-                output *= (log_total - self.sinks).sigmoid()[..., None]
+                output *= (lse - self.sinks).sigmoid()[..., None]
             outputs.append(output)
         return torch.cat(outputs)
 
@@ -110,25 +110,10 @@ class DenseMlaImpl(DenseImpl):
             output[rows] = self._attend(query[rows], keys, values, self._window).flatten(1)
 
 
-class _DenseMetadata(Metadata):
-    """vLLM's MLA layer hands every token to `forward_mha` when it is told of no decodes."""
-
-    num_decodes = num_prefills = 0
-
-    @property
-    def num_actual_tokens(self) -> int:
-        return self.common.num_actual_tokens
-
-
 class _DenseBuilder(Builder):
     @classmethod
     def get_cudagraph_support(cls, *_: Any) -> AttentionCGSupport:
         return AttentionCGSupport.NEVER
-
-    def build(
-        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any
-    ) -> Metadata:
-        return _DenseMetadata(common_attn_metadata, common_attn_metadata.block_table_tensor)
 
 
 class DenseBackend(BaseBackend):

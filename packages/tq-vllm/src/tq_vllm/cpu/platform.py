@@ -1,5 +1,6 @@
 """The GPU model runner under Triton's interpreter, with none of the wheel's native kernels."""
 
+import contextlib
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
@@ -34,12 +35,14 @@ class InterpretedCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """As on a GPU."""
+        """Chooses the block size as vLLM does on a GPU."""
         Platform.update_block_size_for_backend.__func__(cls, vllm_config)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         from vllm.config import CompilationMode
+
+        from tq_vllm import host
 
         parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
         if parallel.worker_cls == "auto":
@@ -49,11 +52,11 @@ class InterpretedCpuPlatform(CpuPlatform):
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
         # The base class moves a lone worker to its own process only in order to pin its threads,
-        # and restricts MLA only for its own kernels. Both are kept from it.
+        # and restricts MLA only for its own kernels. Neither applies here.
         executor, model = parallel.distributed_executor_backend, vllm_config.model_config
-        if model is not None and model.use_mla:
-            vllm_config.model_config = None
-        super().check_and_update_config(vllm_config)
-        parallel.distributed_executor_backend, vllm_config.model_config = executor, model
+        is_mla = model is not None and model.use_mla
+        with host.without_model_config(vllm_config) if is_mla else contextlib.nullcontext():
+            super().check_and_update_config(vllm_config)
+        parallel.distributed_executor_backend = executor
         if cache.kv_cache_memory_bytes is None:
             cache.kv_cache_memory_bytes = _DEFAULT_CACHE_BYTES

@@ -1,4 +1,4 @@
-"""Deals the layers into KV cache groups, and says what that gains over an uncompressed cache."""
+"""Assigns layers to KV cache groups, and reports the gain over an uncompressed cache."""
 
 from dataclasses import asdict, replace
 
@@ -15,9 +15,10 @@ from vllm.v1.kv_cache_interface import (
 
 from tq_cache import UsageError
 from tq_cache.pool import RECENT_BLOCK_TOKENS, Kind, Pool, plan_pool
-from tq_vllm.config import logger, read_options
-from tq_vllm.managers import PagesManager, RecentManager, SlidingPagesManager
-from tq_vllm.memory import SUFFIXES
+from tq_vllm.log import logger
+from tq_vllm.options import read_options
+from tq_vllm.store.managers import PagesManager, RecentManager, SlidingPagesManager
+from tq_vllm.store.pools import COMPANION_SUFFIXES
 
 Layers = dict[str, KVCacheLayerConfig]
 
@@ -30,7 +31,7 @@ class Planner(DefaultKVCacheConfigBuilder):
     def get_kv_cache_groups(
         self, vllm_config: VllmConfig, layer_configs: Layers
     ) -> list[KVCacheGroup]:
-        if not any(name.endswith(SUFFIXES) for name in layer_configs):
+        if not any(name.endswith(COMPANION_SUFFIXES) for name in layer_configs):
             return super().get_kv_cache_groups(vllm_config, layer_configs)
         kinds = _kinds({n: _like_pages(vllm_config, x) for n, x in layer_configs.items()})
         choices = (_plan(vllm_config, kinds, size) for size in RECENT_BLOCK_TOKENS)
@@ -48,6 +49,7 @@ def _like_pages(config: VllmConfig, layer: KVCacheLayerConfig) -> KVCacheLayerCo
 
 
 def _kinds(layers: Layers) -> list[Layers]:
+    """Partitions the layers into kinds. Any layers of one kind may share a block table."""
     kinds: list[Layers] = []
     for name, layer in layers.items():
         like = (kind for kind in kinds if can_share_block_table({**kind, name: layer}))
@@ -64,9 +66,11 @@ def _plan(config: VllmConfig, kinds: list[Layers], recent: int) -> tuple[Pool, l
         return replace(layer, spec=replace(layer.spec, block_size=recent))
 
     listed = [[(name, resized(layer)) for name, layer in kind.items()] for kind in kinds]
-    # Dealt by size, the groups come out even. Dealt in order, they do so in each pipeline stage.
-    for kind in listed if config.parallel_config.pipeline_parallel_size == 1 else ():
-        kind.sort(key=lambda item: item[1].spec.page_size_bytes)
+    # Layers go to the groups round-robin, so sorting them by page size balances the groups. With
+    # pipeline parallelism they stay in order, which balances the groups within each stage.
+    if config.parallel_config.pipeline_parallel_size == 1:
+        for kind in listed:
+            kind.sort(key=lambda item: item[1].spec.page_size_bytes)
     pool = plan_pool(
         [
             Kind(
@@ -84,7 +88,7 @@ def _plan(config: VllmConfig, kinds: list[Layers], recent: int) -> tuple[Pool, l
 
 
 def uncompressed_bytes(config: VllmConfig, layers: Layers) -> int:
-    """What the longest request would take in the model's dtype, if no block were padded."""
+    """Returns what the longest request would take in the model's dtype, with no padding."""
 
     def uncompressed(layer: KVCacheLayerConfig) -> KVCacheLayerConfig:
         if not isinstance(layer.spec, AttentionSpec):
@@ -98,7 +102,7 @@ def uncompressed_bytes(config: VllmConfig, layers: Layers) -> int:
         )
         return replace(layer, spec=spec)
 
-    own = (layer for name, layer in layers.items() if not name.endswith(SUFFIXES))
+    own = (layer for name, layer in layers.items() if not name.endswith(COMPANION_SUFFIXES))
     return sum(uncompressed(layer).max_memory_usage_bytes(config) for layer in own)
 
 

@@ -1,4 +1,4 @@
-"""Fit this rank's codecs to a profile: at start-up, and in place after the weights change."""
+"""Fits this rank's codecs to a profile: at start-up, and in place after the weights change."""
 
 from dataclasses import replace
 

@@ -12,11 +12,13 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from tq_cache.prefill import Engine, Pair, Prefill, Ragged, check_engine
 from tq_kernels import Scoring
-from tq_vllm.config import logger, prefill_engine, read_options, unsupported
+from tq_vllm.checks import prefill_engine, unsupported
 from tq_vllm.layers import Layer
+from tq_vllm.log import logger
+from tq_vllm.options import read_options
 
 _WORKSPACE_BYTES = 128 << 20
-"""As FlashInfer's documentation advises."""
+"""FlashInfer's documentation advises this size."""
 
 _KEPT_PLANS = 8
 
@@ -26,7 +28,7 @@ def _starts(counts: tuple[int, ...]) -> torch.Tensor:
 
 
 class FlashAttention:
-    """The build that ships with vLLM."""
+    """Runs the build of FlashAttention that ships with vLLM."""
 
     def __init__(self, device: torch.device) -> None:
         from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
@@ -41,7 +43,7 @@ class FlashAttention:
         dim, window = v.shape[-1], scoring.sliding_window
         if dim < k.shape[-1] and (self._version == 2 or (k.shape[-1], dim) != (192, 128)):
             v = torch.nn.functional.pad(v, (0, k.shape[-1] - dim))
-        output, log_total = self._attend(
+        output, lse = self._attend(
             q,
             k,
             v,
@@ -56,11 +58,11 @@ class FlashAttention:
             return_softmax_lse=True,
             fa_version=self._version,
         )
-        return output[..., :dim], log_total.T
+        return output[..., :dim], lse.T
 
 
 class FlashInfer:
-    """A wrapper holds one plan. The layers of a step need the same few, so those are kept."""
+    """Runs FlashInfer's ragged prefill. A step's layers need the same few plans, which it keeps."""
 
     def __init__(self, device: torch.device) -> None:
         from flashinfer import BatchPrefillWithRaggedKVCacheWrapper
@@ -107,7 +109,7 @@ ENGINES: dict[str, Callable[[torch.device], Engine]] = {
 def choose_prefills(
     config: VllmConfig, layers: Collection[Layer], device: torch.device
 ) -> tuple[dict[int, Prefill], str]:
-    """Each layer's prefill, or none for our own kernel, and the engine's name.
+    """Returns the prefill of each layer that uses an engine, and the engine's name.
 
     An engine is tried on the layers' shapes first. One that was asked for and fails is refused.
     """
@@ -135,7 +137,7 @@ def choose_prefills(
 
 
 def _one_of_each_kind(layers: Iterable[Layer], device: torch.device) -> Iterable[Layer]:
-    """Layers that agree in all this would put an engine to the same check."""
+    """Keeps one layer for each shape, dtype, window and cap, which is all that the check reads."""
 
     def kind(layer: Layer) -> object:
         query, key, value = layer.blank_token(device)

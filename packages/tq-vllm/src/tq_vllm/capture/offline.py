@@ -1,4 +1,4 @@
-"""Make a profile ahead of time, with the engine that a command line would start."""
+"""Makes a profile ahead of time, with the engine that a command line would start."""
 
 from pathlib import Path
 

@@ -1,60 +1,32 @@
-"""What a compressed layer asks of vLLM's block pool: pages, recent tokens and sinks.
+"""Describes what a compressed layer needs from vLLM's block pool: pages, recent tokens, sinks."""
 
-vLLM gives a layer one kind of memory, so the others belong to companion layers.
-"""
-
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import max_decode_query_len
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode
 
 from tq_cache import Preset, pool
 from tq_cache.codecs import LayerCodecs
-from tq_vllm import host
-from tq_vllm.backend import RecentBackend, SinksBackend, TurboQuantBackend
-from tq_vllm.layers import Layer
-from tq_vllm.managers import PagesManager, RecentManager, SinkManager, SlidingPagesManager
+from tq_vllm.layers import Layer, recurrent_layers
 from tq_vllm.ranks import Ranks
+from tq_vllm.store.managers import PagesManager, RecentManager, SinkManager, SlidingPagesManager
+
+_BLOCK_ALIGNMENT_BYTES = 256
+"""Aligning blocks to this keeps the addresses in a page table within 32 bits."""
 
 
-class Names(NamedTuple):
-    pages: str
-    recent: str
-    sinks: str
-
-
-SUFFIXES = Names(".tq_pages", ".tq_recent", ".tq_sinks")
-
-_ALIGNMENT = 256
-"""Of blocks, in bytes. It keeps the addresses in a table of pages within 32 bits."""
-
-
-@dataclass(eq=False)
-class _Companion(AttentionLayerBase):
-    attn_backend: type
-    config: KVCacheLayerConfig
-    kv_cache: torch.Tensor
-
-    def get_attn_backend(self) -> type:
-        return self.attn_backend
-
-    def get_kv_cache_config(self, vllm_config: VllmConfig) -> KVCacheLayerConfig:
-        return self.config
-
-
-def recurrent_layers(config: VllmConfig) -> dict[str, Any]:
-    context = config.compilation_config.static_forward_context
-    return {name: layer for name, layer in context.items() if isinstance(layer, MambaBase)}
+class PoolSpecs(NamedTuple):
+    pages: KVCacheLayerConfig
+    recent: KVCacheLayerConfig
+    sinks: KVCacheLayerConfig
 
 
 def set_block_size(config: VllmConfig, codecs: list[LayerCodecs], ranks: Ranks) -> None:
-    """One size for every rank, in place of the platform's."""
+    """Chooses one block size for every rank, in place of the platform's."""
     cache = config.cache_config
     pages = sum(len(own.keys.mean) * own.layout.token_bytes for own in codecs)
     states = [
@@ -71,10 +43,8 @@ def set_block_size(config: VllmConfig, codecs: list[LayerCodecs], ranks: Ranks) 
         cache.mamba_block_size = size
 
 
-def request_memory(
-    config: VllmConfig, layer: Layer, codecs: LayerCodecs, preset: Preset, shadow: bool
-) -> Names:
-    """With `shadow` the layer keeps its own cache, and a companion holds the pages too."""
+def pool_specs(config: VllmConfig, layer: Layer, codecs: LayerCodecs, preset: Preset) -> PoolSpecs:
+    """Returns each pool's spec and block manager. The block size must have been set."""
     size, dtype = config.cache_config.block_size, layer.module.act_dtype
     exact = AttentionSpec(
         block_size=size,
@@ -88,7 +58,7 @@ def request_memory(
         dtype=torch.uint8,
         kv_quant_mode=KVQuantMode.CUSTOM,
         state_content_bytes=codecs.layout.token_bytes,
-        block_stride_alignment=_ALIGNMENT,
+        block_stride_alignment=_BLOCK_ALIGNMENT_BYTES,
     )
     decode_tokens = max_decode_query_len(config)
     if window := layer.scoring.sliding_window:
@@ -113,13 +83,4 @@ def request_memory(
         sinks = replace(pages, spec=slotted)
     else:
         sinks = SinkManager.layer_config(slotted, blocks=blocks, decode_tokens=decode_tokens)
-
-    names = Names(*(layer.name + suffix for suffix in SUFFIXES))
-    context = config.compilation_config.static_forward_context
-    context[names.recent] = _Companion(RecentBackend, recent, torch.empty(0))
-    context[names.sinks] = _Companion(SinksBackend, sinks, torch.empty(0))
-    if shadow:
-        context[names.pages] = _Companion(TurboQuantBackend, pages, torch.empty(0))
-        return names
-    host.set_cache_config(layer.module, pages)
-    return names._replace(pages=layer.name)
+    return PoolSpecs(pages, recent, sinks)

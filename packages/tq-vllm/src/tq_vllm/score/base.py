@@ -1,15 +1,13 @@
-"""What vLLM's backend selection sees. The worker routes the layers' real work elsewhere."""
+"""What the plugin's backends share: TurboQuant's, its companions' and the CPU's dense one."""
 
 from typing import Any, ClassVar
 
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
-from tq_cache import PRESETS
-from tq_kernels.layout import MAX_WIDTH, WIDTH_MULTIPLE
 from tq_kernels.paged import DTYPES
-from tq_vllm.config import unsupported
-from tq_vllm.metadata import Builder, PagesBuilder, RecentBuilder
+from tq_vllm.checks import unsupported
+from tq_vllm.score.metadata import Builder
 
 _MLA_SHAPE = {
     "kv_b_proj",
@@ -22,7 +20,7 @@ _MLA_SHAPE = {
 }
 
 
-class Arguments(AttentionImpl):
+class BaseImpl(AttentionImpl):
     """Keeps a layer's arguments, and refuses the variants that backend selection never sees."""
 
     def __init__(
@@ -48,17 +46,14 @@ class Arguments(AttentionImpl):
             if value is not None and name not in _MLA_SHAPE:
                 raise unsupported(f"attention with {name}")
 
-    def forward(self, *_: Any, **__: Any) -> None:
-        raise RuntimeError("this layer was built outside TurboQuant's worker, and has no codecs")
-
     def do_kv_cache_update(self, *_: Any) -> None:
-        """MLA layers ask for it separately, but the store is part of attention."""
+        """An MLA layer calls this first, but these backends store while they attend."""
 
 
 class BaseBackend(AttentionBackend):
     supported_dtypes: ClassVar = list(DTYPES)
     builder: ClassVar[type] = Builder
-    implementation: ClassVar[type] = Arguments
+    implementation: ClassVar[type] = BaseImpl
 
     @staticmethod
     def get_name() -> str:
@@ -89,36 +84,10 @@ class BaseBackend(AttentionBackend):
         return False
 
 
-class SinksBackend(BaseBackend):
+class PooledBackend(BaseBackend):
+    """A backend whose cache shares vLLM's block pool with caches of other page sizes."""
+
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        # Only here do groups with different page sizes share blocks without being padded alike.
+        # In any other layout, vLLM pads the pages of all groups to one size.
         return (KVCacheLayout.BLHNC,)
-
-
-class RecentBackend(SinksBackend):
-    builder = RecentBuilder
-
-
-class TurboQuantBackend(SinksBackend):
-    supported_kv_cache_dtypes: ClassVar = list(PRESETS)
-    builder = PagesBuilder
-
-    @classmethod
-    def supports_head_size(cls, head_size: int) -> bool:
-        # An MLA key is two segments.
-        return head_size % WIDTH_MULTIPLE == 0 and head_size <= MAX_WIDTH * (1 + cls.is_mla())
-
-
-class TurboQuantMlaBackend(TurboQuantBackend):
-    @classmethod
-    def is_mla(cls) -> bool:
-        return True
-
-
-def select_backend(selector: Any) -> str:
-    """Refuse a layer that the backend does not declare support for."""
-    backend = TurboQuantMlaBackend if selector.use_mla else TurboQuantBackend
-    if reasons := backend.validate_configuration(device_capability=None, **selector._asdict()):
-        raise unsupported(f"this model's attention ({', '.join(reasons)})")
-    return ".".join(backend.full_cls_name())

@@ -1,4 +1,4 @@
-"""From vLLM's description of a step to the kernels' batches."""
+"""Builds the kernels' batches from vLLM's description of a step."""
 
 import itertools
 import math
@@ -17,16 +17,25 @@ from vllm.v1.attention.backend import (
 from tq_cache.prefill import Chunks
 from tq_cache.prefill_cost import AttentionShape, first_for_engine
 from tq_kernels import PAGE_TOKENS, Batch
-from tq_vllm.config import read_options
+from tq_vllm.options import read_options
+from tq_vllm.store.pools import PageGrid
 
 
-class Part(NamedTuple):
-    """Consecutive requests of a step: decodes, prefills on the codes, or an engine's `chunks`."""
+class SubBatch(NamedTuple):
+    """Consecutive requests of a step, whose tokens are `rows` of the step's tensors."""
 
     rows: slice
     batch: Batch
-    decodes: bool
-    chunks: Chunks | None
+    is_decode: bool
+
+
+class StepSplit(NamedTuple):
+    """A step's requests are decodes, then prefills on the codes, then prefills on the engine."""
+
+    on_codes: list[SubBatch]
+    on_engine: tuple[slice, Chunks] | None
+    prefills: list[SubBatch]
+    """Both kinds of prefill, whose tokens are stored before any request attends."""
 
 
 @dataclass(eq=False)
@@ -34,84 +43,73 @@ class Metadata:
     """One KV cache group's view of a step."""
 
     common: CommonAttentionMetadata
-    table: torch.Tensor
-    decode_tokens: int = 1
+    block_table: torch.Tensor
+    max_decode_query_len: int = 1
     exact_starts: torch.Tensor | None = None
-    _parts: dict[Any, list[Part]] = field(default_factory=dict)
+    _splits: dict[Any, StepSplit] = field(default_factory=dict)
 
-    num_decode_tokens = 0
-    """Read by vLLM's MLA layer."""
+    # vLLM's MLA layer reads these. Told of no decodes, it passes every token to `forward_mha`.
+    num_decodes = num_prefills = num_decode_tokens = 0
 
-    def parts(
+    @property
+    def num_actual_tokens(self) -> int:
+        return self.common.num_actual_tokens
+
+    def split(
         self, recent: "Metadata", sinks: "Metadata", shape: AttentionShape | None
-    ) -> list[Part]:
-        """`shape` is the layer's, if it has a prefill engine."""
-        if (recent, sinks, shape) not in self._parts:
-            self._parts[recent, sinks, shape] = self._split(recent, sinks, shape)
-        return self._parts[recent, sinks, shape]
+    ) -> StepSplit:
+        """Layers that are alike share the result. `shape` is None without a prefill engine."""
+        if (recent, sinks, shape) not in self._splits:
+            self._splits[recent, sinks, shape] = self._split(recent, sinks, shape)
+        return self._splits[recent, sinks, shape]
 
     def _split(
         self, recent: "Metadata", sinks: "Metadata", shape: AttentionShape | None
-    ) -> list[Part]:
+    ) -> StepSplit:
         common, exact_starts = self.common, recent.exact_starts
         assert exact_starts is not None
-        starts = common.query_start_loc_cpu[: common.num_reqs + 1].tolist()
-        counts = [end - start for start, end in itertools.pairwise(starts)]
-        decodes = next((i for i, n in enumerate(counts) if n > self.decode_tokens), len(counts))
-        on_codes, old = len(counts), []
-        if shape is not None and decodes < len(counts):
+        num_reqs = common.num_reqs
+        starts = common.query_start_loc_cpu[: num_reqs + 1].tolist()
+        query_lens = [end - start for start, end in itertools.pairwise(starts)]
+        is_decode = [length <= self.max_decode_query_len for length in query_lens]
+        first_prefill = is_decode.index(False) if False in is_decode else num_reqs
+
+        first_on_engine, context_lens = num_reqs, []
+        if shape is not None and first_prefill < num_reqs:
             # This bound is exact only for a prefill, which has no speculative tokens in flight.
-            ends = common.seq_lens_cpu_upper_bound[: len(counts)].tolist()
-            old = [end - count for end, count in zip(ends, counts, strict=True)]
-            prefills = 1 + max(
-                (i for i, n in enumerate(counts) if n <= self.decode_tokens), default=-1
+            seq_lens = common.seq_lens_cpu_upper_bound[:num_reqs].tolist()
+            context_lens = [total - new for total, new in zip(seq_lens, query_lens, strict=True)]
+            after_decodes = max((i + 1 for i in range(num_reqs) if is_decode[i]), default=0)
+            first_on_engine = after_decodes + first_for_engine(
+                shape, context_lens[after_decodes:], query_lens[after_decodes:]
             )
-            on_codes = prefills + first_for_engine(shape, old[prefills:], counts[prefills:])
 
-        def part(low: int, high: int) -> Part:
+        def sub_batch(first: int, end: int, end_row: int) -> SubBatch:
             batch = Batch(
-                common.query_start_loc[low : high + 1],
-                common.seq_lens[low:high],
-                exact_starts[low:high],
-                self.table[low:high],
-                recent.table[low:high],
-                sinks.table[low:high],
-                max(1, *counts[low:high]),
+                common.query_start_loc[first : end + 1],
+                common.seq_lens[first:end],
+                exact_starts[first:end],
+                self.block_table[first:end],
+                recent.block_table[first:end],
+                sinks.block_table[first:end],
+                max(1, *query_lens[first:end]),
             )
-            if low < on_codes:
+            return SubBatch(slice(starts[first], end_row), batch, first < first_prefill)
+
+        on_codes = []
+        for first, end in (0, first_prefill), (first_prefill, first_on_engine):
+            if first < end:
                 # A captured graph must cover the padding, where a replay may have real tokens.
-                end = common.num_actual_tokens if high == len(counts) else starts[high]
-                return Part(slice(starts[low], end), batch, low < decodes, None)
-            chunks = Chunks(batch, tuple(old[low:high]), tuple(counts[low:high]))
-            return Part(slice(starts[low], starts[high]), batch, False, chunks)
-
-        bounds = itertools.pairwise((0, decodes, on_codes, len(counts)))
-        return [part(low, high) for low, high in bounds if low < high]
-
-
-class PageGrid(NamedTuple):
-    """A block holds `pages` pages for each head. Tables address them in `unit` bytes."""
-
-    pages: int
-    page_stride: int
-    block_stride: int
-    unit: int
-
-    @classmethod
-    def of(cls, pool: torch.Tensor) -> "PageGrid":
-        """From vLLM's view of a layer: uint8 `[blocks, ..., block_tokens, token_bytes]`."""
-        pages, block_stride = pool.shape[-2] // PAGE_TOKENS, pool.stride(0)
-        page_stride = math.prod(pool.shape[1:]) // pages
-        unit = math.gcd(page_stride, block_stride) if pages > 1 else block_stride
-        return cls(pages, page_stride, block_stride, unit)
-
-    def view(self, pool: torch.Tensor, heads: int) -> torch.Tensor:
-        """`[addresses, heads, page_bytes]`. Rows overlap, and a table names only real pages."""
-        last = (len(pool) - 1) * self.block_stride + (self.pages - 1) * self.page_stride
-        page_bytes = self.page_stride // heads
-        return pool.as_strided(
-            (last // self.unit + 1, heads, page_bytes), (self.unit, page_bytes, 1)
+                end_row = common.num_actual_tokens if end == num_reqs else starts[end]
+                on_codes.append(sub_batch(first, end, end_row))
+        prefills = [part for part in on_codes if not part.is_decode]
+        if first_on_engine == num_reqs:
+            return StepSplit(on_codes, None, prefills)
+        last = sub_batch(first_on_engine, num_reqs, starts[num_reqs])
+        chunks = Chunks(
+            last.batch, tuple(context_lens[first_on_engine:]), tuple(query_lens[first_on_engine:])
         )
+        return StepSplit(on_codes, (last.rows, chunks), [*prefills, last])
 
 
 class Builder(AttentionMetadataBuilder):
@@ -134,11 +132,11 @@ class Builder(AttentionMetadataBuilder):
 
 
 class PagesBuilder(Builder):
-    """Turns a table of blocks into one of pages."""
+    """Turns vLLM's block table into a page table, since a block may hold several pages."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._decode_tokens = max_decode_query_len(self.vllm_config)
+        self._max_decode_query_len = max_decode_query_len(self.vllm_config)
         self._pages = torch.arange(
             self.kv_cache_spec.block_size // PAGE_TOKENS, dtype=torch.int32, device=self.device
         )
@@ -163,11 +161,11 @@ class PagesBuilder(Builder):
                 alpha=grid.block_stride // grid.unit,
                 out=self._table[: blocks.shape[0], : blocks.shape[1]],
             ).flatten(1)
-        return Metadata(common_attn_metadata, table, self._decode_tokens)
+        return Metadata(common_attn_metadata, table, self._max_decode_query_len)
 
 
 class RecentBuilder(Builder):
-    """Also finds where each request's exact window starts: after the last null block in it."""
+    """Finds where each request's exact window starts, which is after its last null block."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

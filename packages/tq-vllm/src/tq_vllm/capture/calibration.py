@@ -1,4 +1,4 @@
-"""Calibrate with the model that the worker has loaded, without touching its KV cache."""
+"""Calibrates with the model that the worker has loaded, without touching its KV cache."""
 
 import contextlib
 import functools
@@ -25,8 +25,8 @@ from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.identity import Identity
 from tq_cache.sample import calibration_sample
 from tq_core.precision import without_autocast
-from tq_vllm.layers import Layer
-from tq_vllm.memory import recurrent_layers
+from tq_vllm import host
+from tq_vllm.layers import Layer, recurrent_layers
 from tq_vllm.ranks import Ranks
 
 
@@ -108,7 +108,7 @@ def _run(
 
 
 def _inputs(runner: Any, ids: torch.Tensor, positions: torch.Tensor) -> dict[str, Any]:
-    """As vLLM's model runner would pass them."""
+    """Returns the model's arguments as vLLM's model runner would pass them."""
     model, pipeline = runner.get_model(), get_pp_group()
     ids, positions = ids.to(runner.device, torch.int32), positions.to(runner.device)
     if runner.model_config.uses_mrope:
@@ -135,21 +135,21 @@ def _recording(layer: Layer, owner: Any, recorder: Recorder) -> Iterator[None]:
     if isinstance(projection, LinearBase):
         # Its `forward` would add up every rank's heads.
         projection = functools.partial(projection.quant_method.apply, projection)
-    expansion = layer.module.W_UV if layer.latent else None
+    expansion = layer.module.W_UV if layer.is_mla else None
     source = layer.source.number if layer.source else None
     site = Site(layer.number, layer.scoring, projection, expansion, source)
 
-    def record(*tensors: torch.Tensor) -> None:
-        query, key, value = (x.unflatten(0, (2, -1)).transpose(1, 2) for x in tensors[:3])
-        tensors[3].copy_(recorder.attend(site, query, key, value).transpose(1, 2).flatten(0, 1))
+    def record(
+        query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
+    ) -> None:
+        key, value = layer.resolve_shared_kv(key, value)
+        with layer.absorbed(query, output) as (query, output):
+            # The recorder takes `[2, heads, tokens, dim]`, for the two sequences of a pass.
+            inputs = (x.unflatten(0, (2, -1)).transpose(1, 2) for x in (query, key, value))
+            output.copy_(recorder.attend(site, *inputs).transpose(1, 2).flatten(0, 1))
 
-    undo = layer.route(functools.partial(layer.absorbed, record))
-    quantizer, layer.module.query_quant = getattr(layer.module, "query_quant", None), None
-    try:
+    with host.replace_attention(layer.module, record):
         yield
-    finally:
-        layer.module.query_quant = quantizer
-        undo()
 
 
 @contextlib.contextmanager
@@ -179,9 +179,9 @@ def _recurrent_state(
     with contextlib.ExitStack() as stack:
         for name, layer in recurrent_layers(config).items():
             spec = layer.get_kv_cache_spec(config)
-            stack.callback(setattr, layer, "kv_cache", getattr(layer, "kv_cache", ()))
             size = sequences + 1, 1, 1, spec.page_size_bytes
-            layer.bind_kv_cache(torch.zeros(size, dtype=torch.uint8, device=device))
+            state = torch.zeros(size, dtype=torch.uint8, device=device)
+            stack.enter_context(host.lend_recurrent_state(layer, state))
             builder = layer.get_attn_backend().get_builder_cls()(spec, [name], config, device)
             metadata[name] = builder.build(0, common)
         yield metadata or None
