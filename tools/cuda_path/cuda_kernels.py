@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tq_cache.prefill import Ragged, plain_engine
+from tq_cache.score.prefill import Ragged, plain_engine
 from tq_kernels import Scoring
 
 _UNSUPPORTED_ATTENTION_ARGUMENTS = "k_new", "q_v", "seqused_q", "leftpad_k", "s_aux"

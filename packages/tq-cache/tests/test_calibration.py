@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from filelock import FileLock
 
-from tq_cache.calibration import cached_profile
+from tq_cache.capture.calibration import cached_profile
 from tq_cache.capture import Site
-from tq_cache.identity import Identity
-from tq_cache.sample import calibration_sample
+from tq_cache.capture.identity import Identity
+from tq_cache.capture.sample import calibration_sample
 from tq_kernels import Scoring
 
 
@@ -39,8 +39,8 @@ def test_the_wait_for_another_process_is_announced_and_ends(profiles, monkeypatc
     start()
     next(profiles.glob("*.safetensors")).unlink()
     (lock,) = profiles.glob(".*.lock")
-    monkeypatch.setattr("tq_cache.calibration._SILENT_WAIT_SECONDS", 0.01)
-    monkeypatch.setattr("tq_cache.calibration._MAX_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr("tq_cache.capture.calibration._SILENT_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr("tq_cache.capture.calibration._MAX_WAIT_SECONDS", 0.1)
     with FileLock(lock):
         assert start().startswith("calibrated, and saved")
     assert f"another process, which holds {lock}" in caplog.text

@@ -7,7 +7,7 @@ from transformers import DynamicCache
 
 from tq_cache import Profile, ProfileError
 from tq_cache.hf import TurboQuantCache
-from tq_cache.identity import Identity
+from tq_cache.capture.identity import Identity
 
 
 class PackedLinear(torch.nn.Module):

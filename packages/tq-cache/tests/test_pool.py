@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tq_cache.pool import Kind, block_tokens, plan_pool
+from tq_cache.store.block_pool import Kind, block_tokens, plan_pool
 
 KINDS = st.builds(
     Kind, st.lists(st.integers(1, 1000), min_size=1, max_size=12), st.integers(1, 500)

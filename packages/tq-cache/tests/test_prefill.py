@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tq_cache import prefill
-from tq_cache.prefill import Chunks, Prefill, check_engine, plain_engine
+from tq_cache.score.prefill import Chunks, Prefill, check_engine, plain_engine
 from tq_kernels import Scoring, store, twin
 from tq_kernels.synthetic import Problem, Shape
 

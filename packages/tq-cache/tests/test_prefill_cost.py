@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tq_cache.prefill_cost import (
+from tq_cache.score.prefill_cost import (
     AttentionShape,
     codes_microseconds,
     engine_microseconds,

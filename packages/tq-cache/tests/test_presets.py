@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tq_cache import PRESETS, get_preset
-from tq_cache.allocation import allocate_bits
-from tq_cache.codecs import fit_codecs
+from tq_cache.store.allocation import allocate_bits
+from tq_cache.store.codecs import fit_codecs
 from tq_cache.hf import TurboQuantCache
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tq_cache import PRESETS, Profile, capture
-from tq_cache.capture import Recorder, Site, join_shards, weigh
-from tq_cache.codecs import fit_codecs
-from tq_cache.identity import Identity
+from tq_cache.capture.recorder import Recorder, Site, join_shards, weigh
+from tq_cache.store.codecs import fit_codecs
+from tq_cache.capture.identity import Identity
 from tq_kernels import Scoring
 
 TOKENS, HEADS, DIM, LATENT = 72, 4, 16, 32

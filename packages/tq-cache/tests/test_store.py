@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tq_cache import PRESETS, Preset
-from tq_cache.codecs import LayerCodecs
-from tq_cache.store import ROLLBACK_TOKENS, Store
+from tq_cache.store.codecs import LayerCodecs
+from tq_cache.store.sequences import ROLLBACK_TOKENS, Store
 from tq_core import Segment, Statistics, fit_codec
 from tq_kernels import Scoring, twin
 from tq_kernels.cpu import memory, threads

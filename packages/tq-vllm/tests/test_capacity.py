@@ -12,7 +12,7 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_c
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 
 from tq_cache import PRESETS
-from tq_cache.profile import LayerStatistics, Profile
+from tq_cache.capture.profile import LayerStatistics, Profile
 from tq_core import Statistics
 from tq_eval.planning.capacity import Planner
 from tq_eval.planning.shapes import cache_shapes

@@ -24,7 +24,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
 from tq_cache import PRESETS
-from tq_cache.codecs import fit_codecs
+from tq_cache.store.codecs import fit_codecs
 
 PROMPT = tokens(330, 0)
 

@@ -26,7 +26,7 @@ def nothing_tries_to_leave_loopback():
 def short_calibration_passes():
     """A hybrid's warm-up is as long as a calibration pass, and emulation is slow."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tq_cache.sample.PASSAGE_TOKENS", 96)
+        patch.setattr("tq_cache.capture.sample.PASSAGE_TOKENS", 96)
         yield
 
 

@@ -2,6 +2,6 @@
 
 from tq_cache.errors import UsageError
 from tq_cache.presets import PRESETS, Preset, get_preset
-from tq_cache.profile import Profile, ProfileError
+from tq_cache.capture.profile import Profile, ProfileError
 
 __all__ = ["PRESETS", "Preset", "Profile", "ProfileError", "UsageError", "get_preset"]

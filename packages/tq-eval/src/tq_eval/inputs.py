@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
-from tq_cache.rope import max_positions, rope_parameters
+from tq_cache.capture.rope import max_positions, rope_parameters
 from tq_eval.errors import UserError
 from tq_eval.files import digest, read_utf8
 

@@ -12,8 +12,8 @@ from scipy.stats import spearmanr
 from torch.nn.functional import normalize
 
 from tq_cache import Preset
-from tq_cache.codecs import LayerCodecs
-from tq_cache.store import Store
+from tq_cache.store.codecs import LayerCodecs
+from tq_cache.store.sequences import Store
 from tq_core import Quantizer, Segment, Statistics, TurboQuantMSE, TurboQuantProd, fit_codec
 
 DIM, HEAD_DIM = 1536, 128

@@ -15,8 +15,8 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionType
 
 from tq_cache import PRESETS
-from tq_cache.prefill import Pair
-from tq_cache.prefill_cost import AttentionShape
+from tq_cache.score.prefill import Pair
+from tq_cache.score.prefill_cost import AttentionShape
 from tq_kernels import Scoring
 from tq_vllm import host
 from tq_vllm.checks import unsupported

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from vllm.distributed import get_dp_group, get_world_group
 
-from tq_cache.calibration import Team
-from tq_cache.capture import Measurement, join_shards
+from tq_cache.capture.calibration import Team
+from tq_cache.capture.recorder import Measurement, join_shards
 
 
 class Ranks(Team):

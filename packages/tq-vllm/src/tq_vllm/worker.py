@@ -15,8 +15,8 @@ from vllm.v1.worker.gpu_worker import Worker
 
 import tq_kernels
 from tq_cache import Preset
-from tq_cache.identity import Identity
-from tq_cache.prefill import Prefill
+from tq_cache.capture.identity import Identity
+from tq_cache.score.prefill import Prefill
 from tq_vllm import host
 from tq_vllm.capture.calibration import default_torch_settings, find_profile, model_identity
 from tq_vllm.checks import unsupported

@@ -20,7 +20,7 @@ from tq_cache.hf.saving import SavedCache, write_cache
 from tq_cache.hf.step import Step
 from tq_cache.hf.survey import Attention, find_decoder, layer_devices
 from tq_cache.presets import get_preset
-from tq_cache.rope import rope_parameters
+from tq_cache.capture.rope import rope_parameters
 from tq_core.storage import StrPath
 
 

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
-from tq_cache.calibration import cached_profile
-from tq_cache.capture import Recorder, Site, output_projection
-from tq_cache.codecs import LayerCodecs, fit_codecs
+from tq_cache.capture.calibration import cached_profile
+from tq_cache.capture.recorder import Recorder, Site, output_projection
+from tq_cache.store.codecs import LayerCodecs, fit_codecs
 from tq_cache.hf.replica import replicate
 from tq_cache.hf.routing import Call, UnsupportedError
 from tq_cache.hf.survey import Attention, Offers, input_device, survey, watch
 from tq_cache.hf.weights import decoder_identity, weight_addresses
-from tq_cache.identity import Identity
+from tq_cache.capture.identity import Identity
 from tq_cache.presets import Preset
-from tq_cache.profile import Profile
-from tq_cache.rope import max_positions, unscaled_positions
-from tq_cache.sample import PASSAGE_TOKENS, Encoder, calibration_sample
-from tq_cache.store import saves_memory
+from tq_cache.capture.profile import Profile
+from tq_cache.capture.rope import max_positions, unscaled_positions
+from tq_cache.capture.sample import PASSAGE_TOKENS, Encoder, calibration_sample
+from tq_cache.store.sequences import saves_memory
 from tq_core.precision import without_autocast
 from tq_core.storage import StrPath
 from tq_kernels import Scoring, check_device

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from tq_cache.codecs import LayerCodecs
+from tq_cache.store.codecs import LayerCodecs
 from tq_cache.hf.layers import attention_layer, can_crop, exact_layer, held_tensors, is_recurrent
 from tq_cache.hf.padding import Padding
 from tq_cache.hf.token_log import TokenLog
 from tq_cache.presets import Preset
-from tq_cache.store import Store
+from tq_cache.store.sequences import Store
 
 
 class Contents:

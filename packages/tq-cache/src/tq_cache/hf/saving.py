@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from tq_cache.codecs import LayerCodecs
+from tq_cache.store.codecs import LayerCodecs
 from tq_cache.errors import UsageError
 from tq_cache.hf.contents import Contents
-from tq_cache.identity import Identity
+from tq_cache.capture.identity import Identity
 from tq_cache.presets import OPTIONS, Preset
-from tq_cache.store_pools import pools_of
+from tq_cache.store.sequence_pools import pools_of
 from tq_core import Codec
 from tq_core.storage import FileFormat, StrPath
 

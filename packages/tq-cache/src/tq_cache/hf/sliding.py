@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
-from tq_cache.hf.exact import attend_exactly
-from tq_cache.store import Store
+from tq_cache.score.dense import attend_exactly
+from tq_cache.store.sequences import Store
 from tq_kernels import Scoring
 
 _QUERY_BLOCK = 512

@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.functional import pad
 
-from tq_cache.hf.exact import attend_exactly
+from tq_cache.score.dense import attend_exactly
 from tq_cache.hf.masks import causal_band, is_spelled_out
 from tq_cache.hf.padding import Padding
 from tq_cache.hf.routing import Call, UnsupportedError
 from tq_cache.hf.sliding import ShortenedRow, attend_shortened, shortened_rows
 from tq_cache.hf.survey import Attention, Offers
-from tq_cache.store import Store
+from tq_cache.store.sequences import Store
 from tq_kernels import Scoring
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tq_cache.identity import Identity, digest_tensors
+from tq_cache.capture.identity import Identity, digest_tensors
 
 
 def decoder_identity(decoder: Any) -> Identity:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from tq_cache import PRESETS, Preset, Profile, pool
-from tq_cache.codecs import check_head_sizes, fit_codecs
-from tq_cache.identity import Identity
-from tq_cache.pool import Kind
-from tq_cache.profile import LayerStatistics
+from tq_cache.store.codecs import check_head_sizes, fit_codecs
+from tq_cache.capture.identity import Identity
+from tq_cache.store.block_pool import Kind
+from tq_cache.capture.profile import LayerStatistics
 from tq_core import Segment, Statistics
 from tq_eval.planning.shapes import ELEMENT_BYTES, Attention, Shapes
 from tq_kernels import PAGE_TOKENS, PageLayout

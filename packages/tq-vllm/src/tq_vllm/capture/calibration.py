@@ -20,10 +20,10 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tq_cache import Profile
-from tq_cache.calibration import cached_profile
-from tq_cache.capture import Recorder, Site, output_projection
-from tq_cache.identity import Identity
-from tq_cache.sample import calibration_sample
+from tq_cache.capture.calibration import cached_profile
+from tq_cache.capture.recorder import Recorder, Site, output_projection
+from tq_cache.capture.identity import Identity
+from tq_cache.capture.sample import calibration_sample
 from tq_core.precision import without_autocast
 from tq_vllm import host
 from tq_vllm.layers import Layer, recurrent_layers

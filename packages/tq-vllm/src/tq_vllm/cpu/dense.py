@@ -7,7 +7,7 @@ import torch
 from vllm.v1.attention.backend import AttentionCGSupport
 
 from tq_cache import UsageError
-from tq_cache.prefill import Ragged, plain_engine
+from tq_cache.score.prefill import Ragged, plain_engine
 from tq_kernels import Scoring
 from tq_vllm.score.base import BaseBackend, BaseImpl
 from tq_vllm.score.metadata import Builder, Metadata

@@ -10,7 +10,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from tq_cache.prefill import Engine, Pair, Prefill, Ragged, check_engine
+from tq_cache.score.prefill import Engine, Pair, Prefill, Ragged, check_engine
 from tq_kernels import Scoring
 from tq_vllm.checks import prefill_engine, unsupported
 from tq_vllm.layers import Layer

@@ -14,8 +14,8 @@ from vllm.v1.attention.backend import (
     max_decode_query_len,
 )
 
-from tq_cache.prefill import Chunks
-from tq_cache.prefill_cost import AttentionShape, first_for_engine
+from tq_cache.score.prefill import Chunks
+from tq_cache.score.prefill_cost import AttentionShape, first_for_engine
 from tq_kernels import PAGE_TOKENS, Batch
 from tq_vllm.options import read_options
 from tq_vllm.store.pools import PageGrid

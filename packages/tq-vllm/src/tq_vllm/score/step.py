@@ -7,8 +7,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from vllm.forward_context import ForwardContext, get_forward_context
 
 import tq_kernels
-from tq_cache.codecs import LayerCodecs
-from tq_cache.prefill import SLAB_TOKENS, Prefill
+from tq_cache.store.codecs import LayerCodecs
+from tq_cache.score.prefill import SLAB_TOKENS, Prefill
 from tq_kernels import ForwardPass, LayerCache
 from tq_kernels.paged import QUEUE_BYTES
 from tq_vllm.layers import Layer

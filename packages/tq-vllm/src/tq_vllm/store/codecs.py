@@ -6,7 +6,7 @@ import torch
 from vllm.distributed import get_tensor_model_parallel_rank
 
 from tq_cache import Preset, Profile
-from tq_cache.codecs import LayerCodecs, fit_codecs
+from tq_cache.store.codecs import LayerCodecs, fit_codecs
 from tq_core import Codec
 from tq_vllm.layers import Layer
 from tq_vllm.ranks import Ranks

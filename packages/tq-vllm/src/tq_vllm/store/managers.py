@@ -16,7 +16,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import ManagerConfig
 
-from tq_cache.pool import recent_blocks
+from tq_cache.store.block_pool import recent_blocks
 
 Hit = tuple[tuple[list[KVCacheBlock], ...], int]
 

@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import (
 )
 
 from tq_cache import UsageError
-from tq_cache.pool import RECENT_BLOCK_TOKENS, Kind, Pool, plan_pool
+from tq_cache.store.block_pool import RECENT_BLOCK_TOKENS, Kind, Pool, plan_pool
 from tq_vllm.log import logger
 from tq_vllm.options import read_options
 from tq_vllm.store.managers import PagesManager, RecentManager, SlidingPagesManager

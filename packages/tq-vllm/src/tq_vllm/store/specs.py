@@ -10,7 +10,7 @@ from vllm.v1.attention.backend import max_decode_query_len
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode
 
 from tq_cache import Preset, pool
-from tq_cache.codecs import LayerCodecs
+from tq_cache.store.codecs import LayerCodecs
 from tq_vllm.layers import Layer, recurrent_layers
 from tq_vllm.ranks import Ranks
 from tq_vllm.store.managers import PagesManager, RecentManager, SinkManager, SlidingPagesManager

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
-from tq_cache.capture import Measurement, Recorder, weigh
-from tq_cache.identity import Identity
-from tq_cache.profile import Profile, ProfileError
-from tq_cache.sample import Sample
+from tq_cache.capture.recorder import Measurement, Recorder, weigh
+from tq_cache.capture.identity import Identity
+from tq_cache.capture.profile import Profile, ProfileError
+from tq_cache.capture.sample import Sample
 from tq_core.precision import without_autocast
 
 Forward = Callable[[torch.Tensor, torch.Tensor, Recorder], None]

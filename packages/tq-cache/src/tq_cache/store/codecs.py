@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tq_cache.allocation import allocate_bits
+from tq_cache.store.allocation import allocate_bits
 from tq_cache.errors import UsageError
 from tq_cache.presets import Preset
-from tq_cache.profile import LayerStatistics, Profile
+from tq_cache.capture.profile import LayerStatistics, Profile
 from tq_core import Codec, Segment, ShapedCodec, Statistics, fit_codec
 from tq_core.baselines import GroupCodec, ProdCodec
 from tq_kernels import LayerCache, PageLayout

@@ -13,7 +13,7 @@ from typing import Any, TypedDict
 import torch
 
 import tq_kernels
-from tq_cache.codecs import LayerCodecs
+from tq_cache.store.codecs import LayerCodecs
 from tq_kernels import PAGE_TOKENS, Batch, LayerCache
 
 _COPIED_TOKENS = 4096

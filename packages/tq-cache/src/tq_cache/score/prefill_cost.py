@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tq_cache.prefill import SLAB_TOKENS
+from tq_cache.score.prefill import SLAB_TOKENS
 
 ENGINE_RATE = 600e6
 """About what FlashAttention-3 reports for long sequences (Shah et al., 2024)."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tq_cache.errors import UsageError
-from tq_cache.profile import LayerStatistics
+from tq_cache.capture.profile import LayerStatistics
 from tq_core import Statistics
 from tq_kernels import Scoring
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tq_cache.errors import UsageError
-from tq_cache.identity import Identity
+from tq_cache.capture.identity import Identity
 from tq_core import Statistics
 from tq_core.storage import FileFormat, StrPath
 

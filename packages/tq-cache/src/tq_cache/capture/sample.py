@@ -45,7 +45,7 @@ def calibration_sample(
     length = max(_QUOTE_TOKENS, min(PASSAGE_TOKENS, shorter_range))
     shape = TOKENS // length, length * 3 // 4
     if encode:
-        text = encode(files("tq_cache").joinpath("calibration.txt").read_text(encoding="utf-8"))
+        text = encode(files("tq_cache.capture").joinpath("calibration.txt").read_text(encoding="utf-8"))
         opening = encode("")[:1]
         if not text or max(text) >= vocab_size:
             raise UsageError(f"the tokenizer does not fit the model's vocabulary of {vocab_size}")

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 import tq_kernels
-from tq_cache.codecs import LayerCodecs
+from tq_cache.store.codecs import LayerCodecs
 from tq_cache.presets import Preset
-from tq_cache.store_pools import (
+from tq_cache.store.sequence_pools import (
     Extents,
     check_extents,
     copy_tokens,
