@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tq_cache.score.prefill import Ragged, plain_engine
+from tq_cache.score.prefill import RaggedLengths, reference_engine
 from tq_kernels import Scoring
 
 _UNSUPPORTED_ATTENTION_ARGUMENTS = "k_new", "q_v", "seqused_q", "leftpad_k", "s_aux"
@@ -46,8 +46,11 @@ def _flash_attention(*args: Any) -> tuple[torch.Tensor, ...]:
         seeing = min(end - start, len(keys)) if call.is_causal or not len(keys) else end - start
         output[start : end - seeing] = 0
         if seeing:
-            rows, ragged = slice(end - seeing, end), Ragged((seeing,), (len(keys),), call.is_causal)
-            output[rows], row_lse = plain_engine(call.q[rows], keys, values, ragged, scoring)
+            rows, ragged = (
+                slice(end - seeing, end),
+                RaggedLengths((seeing,), (len(keys),), call.is_causal),
+            )
+            output[rows], row_lse = reference_engine(call.q[rows], keys, values, ragged, scoring)
             lse[:, rows] = row_lse.T
     return output, lse, lse.new_empty(0), lse.new_empty(0)
 

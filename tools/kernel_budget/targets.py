@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from kernel_budget.limits import Verdict, grouped, latent
 from kernel_budget.step import Timed, flash_attention_microseconds, time_layer
 from kernel_budget.workloads import Traffic
-from tq_cache import prefill_cost
+from tq_cache.layer import LayerShape
+from tq_cache.score import prefill_cost
 
 _K = 1024
 
@@ -81,8 +82,8 @@ def _store() -> Verdict:
 
 def _prefill_rates() -> Iterator[Verdict]:
     """The choice between codes and `read` rests on a few rates, which must follow the kernels."""
-    llama = prefill_cost.AttentionShape(32, 8, (128, 128))
-    deepseek = prefill_cost.AttentionShape(16, 1, (576, 512), (192, 128))
+    llama = LayerShape(32, 8, 128, 128)
+    deepseek = LayerShape(16, 1, 576, 512, expanded_dims=(192, 128))
     for name, shape, assumed, operation, old, new in (
         ("codes", grouped(), llama, "attend", 32 * _K, 512),
         ("a chunk", grouped(), llama, "attend", 0, 4 * _K),

@@ -5,10 +5,13 @@ import torch
 from filelock import FileLock
 
 from tq_cache.capture.calibration import cached_profile
-from tq_cache.capture import Site
 from tq_cache.capture.identity import Identity
+from tq_cache.capture.recorder import OutputMap
 from tq_cache.capture.sample import calibration_sample
+from tq_cache.layer import LayerShape, LayerSpec
 from tq_kernels import Scoring
+
+LAYER = LayerSpec(0, 0, LayerShape(1, 1, 16, 16))
 
 
 def test_engines_that_start_together_calibrate_once(tmp_path, monkeypatch):
@@ -17,7 +20,7 @@ def test_engines_that_start_together_calibrate_once(tmp_path, monkeypatch):
 
     def run(ids, positions, recorder):
         passes.append(time.sleep(0.1))
-        recorder.attend(Site(0, Scoring(1.0), None), *torch.randn(3, 2, 1, 64, 16))
+        recorder.attend(LAYER, Scoring(1.0), OutputMap(), *torch.randn(3, 2, 1, 64, 16))
 
     def start(_):
         return cached_profile(Identity("weights", {}), sample, run, torch.device("cpu"))[1]
@@ -33,7 +36,7 @@ def test_the_wait_for_another_process_is_announced_and_ends(profiles, monkeypatc
         return cached_profile(Identity("weights", {}), sample, run, torch.device("cpu"))[1]
 
     def run(ids, positions, recorder):
-        recorder.attend(Site(0, Scoring(1.0), None), *torch.randn(3, 2, 1, 64, 16))
+        recorder.attend(LAYER, Scoring(1.0), OutputMap(), *torch.randn(3, 2, 1, 64, 16))
 
     sample = calibration_sample(None, 10, 1024)
     start()

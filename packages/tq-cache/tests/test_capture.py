@@ -3,10 +3,10 @@ import torch
 from driving import error, feed, using
 from transformers import AutoConfig, DynamicCache
 
-from tq_cache.hf import TurboQuantCache
-from tq_cache.hf.calibration import calibrated_positions
 from tq_cache.capture.rope import max_positions
 from tq_cache.capture.sample import calibration_sample
+from tq_cache.hf import TurboQuantCache
+from tq_cache.hf.calibration import calibrated_positions
 
 
 def late_error(model, ids, first_position=0, **options):

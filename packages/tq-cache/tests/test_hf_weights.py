@@ -6,8 +6,8 @@ from driving import EVERYTHING, decoded, error, ruin, using
 from transformers import DynamicCache
 
 from tq_cache import Profile, ProfileError
-from tq_cache.hf import TurboQuantCache
 from tq_cache.capture.identity import Identity
+from tq_cache.hf import TurboQuantCache
 
 
 class PackedLinear(torch.nn.Module):

@@ -1,10 +1,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tq_cache.store.block_pool import Kind, block_tokens, plan_pool
+from tq_cache.store.block_pool import LayerKind, block_tokens, plan_pool
 
 KINDS = st.builds(
-    Kind, st.lists(st.integers(1, 1000), min_size=1, max_size=12), st.integers(1, 500)
+    LayerKind, st.lists(st.integers(1, 1000), min_size=1, max_size=12), st.integers(1, 500)
 )
 
 
@@ -20,7 +20,7 @@ def test_every_group_fits_a_block_and_the_plan_beats_one_group_for_each_kind(kin
 
 
 def test_a_few_long_layers_are_not_padded_to_many_short_ones():
-    pool = plan_pool([Kind([10] * 4, 1000), Kind([10] * 20, 10)])
+    pool = plan_pool([LayerKind([10] * 4, 1000), LayerKind([10] * 20, 10)])
     assert (pool.block_bytes, pool.groups) == (40, (1, 5))
 
 

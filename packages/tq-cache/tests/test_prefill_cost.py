@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tq_cache.layer import LayerShape
 from tq_cache.score.prefill_cost import (
-    AttentionShape,
     codes_microseconds,
     engine_microseconds,
     first_for_engine,
 )
 
-LLAMA = AttentionShape(32, 8, (128, 128))
-DEEPSEEK = AttentionShape(16, 1, (576, 512), expanded=(192, 128))
+LLAMA = LayerShape(32, 8, 128, 128)
+DEEPSEEK = LayerShape(16, 1, 576, 512, expanded_dims=(192, 128))
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ DEEPSEEK = AttentionShape(16, 1, (576, 512), expanded=(192, 128))
         (LLAMA, 32768, 128, False),
         (LLAMA, 32768, 2048, True),
         (LLAMA, 64, 300, False),
-        (LLAMA._replace(kv_heads=32), 32768, 1024, False),
+        (LLAMA._replace(num_kv_heads=32), 32768, 1024, False),
         (DEEPSEEK, 32768, 8, False),
         (DEEPSEEK, 32768, 128, True),
     ],

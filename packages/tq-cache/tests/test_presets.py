@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tq_cache import PRESETS, get_preset
+from tq_cache.hf import TurboQuantCache
 from tq_cache.store.allocation import allocate_bits
 from tq_cache.store.codecs import fit_codecs
-from tq_cache.hf import TurboQuantCache
 
 
 @pytest.fixture

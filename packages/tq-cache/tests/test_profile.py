@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 
 from tq_cache import Profile, ProfileError, capture
-from tq_cache.hf import TurboQuantCache
 from tq_cache.capture.identity import Identity
+from tq_cache.hf import TurboQuantCache
 from tq_core.storage import FileFormat
 
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from tq_cache import PRESETS, Profile, capture
-from tq_cache.capture.recorder import Recorder, Site, join_shards, weigh
-from tq_cache.store.codecs import fit_codecs
+from tq_cache import PRESETS, Profile
 from tq_cache.capture.identity import Identity
+from tq_cache.capture.recorder import OutputMap, Recorder, join_shards, weigh
+from tq_cache.layer import LayerShape, LayerSpec
+from tq_cache.store.codecs import fit_codecs
 from tq_kernels import Scoring
 
 TOKENS, HEADS, DIM, LATENT = 72, 4, 16, 32
@@ -27,11 +28,15 @@ def operands(kv_heads=2, dim=DIM):
     return [torch.randn(heads, TOKENS, dim) for heads in (HEADS, kv_heads, kv_heads)]
 
 
-def record(site, query, key, value):
-    recorder = Recorder()
-    output = recorder.attend(site, *(x.expand(2, -1, -1, -1) for x in (query, key, value)))
+def record(scoring, query, key, value, output_map=None, number=0):
+    """Every layer reads the cache of layer 0."""
+    shape = LayerShape(len(query), len(key), key.shape[-1], value.shape[-1])
+    recorder, inputs = Recorder(), (x.expand(2, -1, -1, -1) for x in (query, key, value))
+    output = recorder.attend(
+        LayerSpec(number, 0, shape), scoring, output_map or OutputMap(), *inputs
+    )
     assert torch.equal(output[0], output[1])
-    return output[0], recorder.measurements(1)[site.number]
+    return output[0], recorder.measurements(1)[number]
 
 
 def attention(scoring, products):
@@ -46,7 +51,7 @@ def attention(scoring, products):
 
 @pytest.mark.parametrize("rules", [*RULES, "latent"])
 def test_outputs_and_metrics_match_differentiated_attention(rules, monkeypatch):
-    monkeypatch.setattr(capture, "_QUERY_EMPHASIS", 1)
+    monkeypatch.setattr("tq_cache.capture.recorder._QUERY_EMPHASIS", 1)
     scoring, projection = RULES.get(rules, RULES["plain"]), torch.nn.Linear(HEADS * DIM, 8)
     readout, expansion = projection.weight.detach().T.view(HEADS, DIM, 8), None
     query, key, value = operands()
@@ -55,7 +60,7 @@ def test_outputs_and_metrics_match_differentiated_attention(rules, monkeypatch):
         value, expansion = key[..., :LATENT], torch.randn(HEADS, LATENT, DIM)
         readout = expansion @ readout
     with torch.no_grad():
-        output, found = record(Site(0, scoring, projection, expansion), query, key, value)
+        output, found = record(scoring, query, key, value, OutputMap(projection, expansion))
 
     keys, values = (x.repeat_interleave(HEADS // len(key), 0) for x in (key, value))
     products = (query @ keys.mT).requires_grad_()
@@ -76,9 +81,9 @@ def test_outputs_and_metrics_match_differentiated_attention(rules, monkeypatch):
 
 def test_a_shared_cache_is_weighed_for_all_its_readers():
     (query, key, value), scoring = operands(), RULES["plain"]
-    own = record(Site(0, scoring, None), query, key, value)[1]
-    reader = record(Site(1, scoring, None, source=0), 2 * query.flip(0), key, value)[1]
-    shared, apart = weigh({0: own, 1: reader}), weigh({0: own, 1: reader._replace(source=None)})
+    own = record(scoring, query, key, value)[1]
+    reader = record(scoring, 2 * query.flip(0), key, value, number=1)[1]
+    shared, apart = weigh({0: own, 1: reader}), weigh({0: own, 1: reader._replace(source=1)})
     assert list(shared) == [0]
     for both, first, second in zip(shared[0], apart[0], apart[1], strict=True):
         torch.testing.assert_close(both.metric, first.metric + second.metric)
@@ -86,23 +91,23 @@ def test_a_shared_cache_is_weighed_for_all_its_readers():
 
 
 def test_shards_join_into_the_whole_layer():
-    (query, key, value), site = operands(), Site(0, RULES["plain"], None)
+    (query, key, value), scoring = operands(), RULES["plain"]
     shards = [
-        record(site, part, key[rank, None], value[rank, None])[1]
+        record(scoring, part, key[rank, None], value[rank, None])[1]
         for rank, part in enumerate(query.chunk(2))
     ]
-    joined, whole = join_shards(shards), record(site, query, key, value)[1]
+    joined, whole = join_shards(shards), record(scoring, query, key, value)[1]
     assert joined.energy == pytest.approx(whole.energy)
     for ours, expected in zip(joined.statistics, whole.statistics, strict=True):
         torch.testing.assert_close(vars(ours), vars(expected))
 
 
-def profile_of(site, *tensors):
-    return Profile(Identity("", {}), weigh({0: record(site, *tensors)[1]}))
+def profile_of(scoring, *tensors):
+    return Profile(Identity("", {}), weigh({0: record(scoring, *tensors)[1]}))
 
 
 def test_a_shards_codecs_are_those_of_its_heads():
-    profile = profile_of(Site(0, RULES["plain"], None), *operands())
+    profile = profile_of(RULES["plain"], *operands())
     whole, part = (
         fit_codecs(profile, PRESETS["tq3"], shard=s)[0] for s in (None, {0: slice(1, 2)})
     )
@@ -112,15 +117,15 @@ def test_a_shards_codecs_are_those_of_its_heads():
 
 def test_a_window_within_the_exact_tokens_still_gives_usable_codecs():
     query, key, value = operands()
-    profile = profile_of(Site(0, Scoring(0.4, sliding_window=16), None), query, key, value)
+    profile = profile_of(Scoring(0.4, sliding_window=16), query, key, value)
     codec = fit_codecs(profile, PRESETS["tq4"])[0].keys
     assert (codec.decode(*codec.encode(key)) - key).norm() < 0.2 * key.norm()
 
 
 def test_latent_codecs_store_the_latent_once_beside_the_rope_key():
     query, key, _ = operands(1, LATENT + DIM)
-    site = Site(0, Scoring(0.1), None, torch.randn(HEADS, LATENT, DIM))
-    profile = profile_of(site, query, key, key[..., :LATENT])
+    output_map = OutputMap(expansion=torch.randn(HEADS, LATENT, DIM))
+    profile = profile_of(Scoring(0.1), query, key, key[..., :LATENT], output_map)
     codecs = fit_codecs(profile, PRESETS["tq4"], latent=True)[0]
     assert [segment.width for segment in codecs.keys.segments] == [LATENT, DIM]
     assert codecs.layout.token_bytes == (LATENT + DIM) // 2 + 4

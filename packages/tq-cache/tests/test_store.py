@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tq_cache import PRESETS, Preset
 from tq_cache.store.codecs import LayerCodecs
-from tq_cache.store.sequences import ROLLBACK_TOKENS, Store
+from tq_cache.store.sequences import ROLLBACK_TOKENS, SequenceStore
 from tq_core import Segment, Statistics, fit_codec
 from tq_kernels import Scoring, twin
 from tq_kernels.cpu import memory, threads
@@ -43,7 +43,7 @@ def step(store, counts, inputs, keep_past=False):
 def test_chunks_of_any_size_leave_the_same_tokens(sliding_window):
     history, outputs = tokens(600), []
     for chunk in 1, 7, 33, 512:
-        store = Store(CODECS, PRESETS["tq4"], sliding_window)
+        store = SequenceStore(CODECS, PRESETS["tq4"], sliding_window)
         for part in history.split(chunk, 1):
             step(store, [part.shape[1]], part)
         outputs.append(step(store, [8], tokens(8, seed=1)))
@@ -52,7 +52,7 @@ def test_chunks_of_any_size_leave_the_same_tokens(sliding_window):
 
 
 def test_every_length_past_the_window_and_two_pages_is_near_exact():
-    store, inputs = Store(CODECS, PRESETS["tq4"]), tokens(135)
+    store, inputs = SequenceStore(CODECS, PRESETS["tq4"]), tokens(135)
     found = torch.cat([step(store, [1], part) for part in inputs.split(1, 1)])[:, 0]
     exact = torch.nn.functional.scaled_dot_product_attention(
         *inputs[:, :, 0], is_causal=True, scale=SCALE
@@ -70,7 +70,7 @@ _MOVE = st.tuples(st.integers(0, 330), st.integers(0, 9), st.integers(0, 200), s
 def test_wrapping_pages_equal_pages_that_keep_everything(moves):
     """With no exact window, so that what is read depends on the pages alone."""
     preset = Preset("bare", 4, window=1)
-    wrapping, whole = Store(CODECS, preset, SLIDING), Store(CODECS, preset)
+    wrapping, whole = SequenceStore(CODECS, preset, SLIDING), SequenceStore(CODECS, preset)
     for seed, (first, second, cropped, keep_past) in enumerate(moves):
         counts = [first if seed % 3 else first % 9, second + 1]
         inputs = tokens(sum(counts), seed)
@@ -93,7 +93,7 @@ def test_wrapping_pages_equal_pages_that_keep_everything(moves):
 
 
 def test_several_readers_of_one_cache_see_the_same_history():
-    store = Store(CODECS, PRESETS["tq4"], SLIDING)
+    store = SequenceStore(CODECS, PRESETS["tq4"], SLIDING)
     for seed, count in enumerate([300, 1, 50, 300, 1]):
         inputs = tokens(count, seed)
         store.begin([count])
@@ -118,10 +118,12 @@ def test_the_cpu_kernels_scratch_is_alive_while_they_run_under_a_compiled_caller
         launches.append(launch(*arguments))
 
     inputs = tokens(300).cpu()
-    expected = step(Store(CODECS, PRESETS["tq4"]), [300], inputs)
+    expected = step(SequenceStore(CODECS, PRESETS["tq4"]), [300], inputs)
     monkeypatch.setattr(memory, "empty", watched_allocate)
     monkeypatch.setattr(threads, "_parallel", watched_launch)
     torch.compiler.reset()
-    found = torch.compile(step, backend="eager")(Store(CODECS, PRESETS["tq4"]), [300], inputs)
+    found = torch.compile(step, backend="eager")(
+        SequenceStore(CODECS, PRESETS["tq4"]), [300], inputs
+    )
     assert launches
     assert torch.equal(found, expected)

@@ -14,7 +14,7 @@ from driving import ON_GPU, QUANTIZATION, distance, distributions, generate, tok
 from families import DEEPSEEK_HEADS, FAMILIES
 from transformers import AutoModelForCausalLM
 
-from tq_cache import prefill, prefill_cost
+from tq_cache.score import prefill, prefill_cost
 from tq_kernels import Scoring
 
 FLASH_ATTENTION = Path(vllm.__file__).parent / "vllm_flash_attn/flash_attn_interface.py"
@@ -37,8 +37,8 @@ def attend(q, k, v, starts, causal, scale, window_left, cap):
     assert all(
         s.dtype == torch.int32 and s[-1] == len(x) for s, x in zip(starts, (q, k), strict=True)
     )
-    ragged = prefill.Ragged(*(tuple(s.diff().tolist()) for s in starts), causal)
-    return prefill.plain_engine(
+    ragged = prefill.RaggedLengths(*(tuple(s.diff().tolist()) for s in starts), causal)
+    return prefill.reference_engine(
         q, k, v, ragged, Scoring(scale, window_left + 1 or None, cap or None)
     )
 
@@ -137,8 +137,8 @@ def test_every_engine_computes_the_same(engine, save_model, libraries, monkeypat
 
 def test_an_engine_that_computes_something_else_is_refused(engine, tiny, monkeypatch):
     def in_base_two(*arguments):
-        output, log_total = prefill.plain_engine(*arguments)
-        return output, log_total / math.log(2)
+        output, lse = prefill.reference_engine(*arguments)
+        return output, lse / math.log(2)
 
     from tq_vllm.score import engines
 

@@ -8,7 +8,7 @@ from driving import greedy, tokens
 
 import tq_kernels
 from cuda_path.pages import running_pages
-from tq_cache import prefill_cost
+from tq_cache.score import prefill_cost
 
 
 class TestDefaults:

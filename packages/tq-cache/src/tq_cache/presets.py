@@ -58,7 +58,7 @@ OPTIONS = ("key_bits", "value_bits", "window", "sinks", "skip_layers")
 
 
 def get_preset(name: str, /, **options: Any) -> Preset:
-    """The named preset, with any of `OPTIONS` replaced."""
+    """Returns the named preset, with any of `OPTIONS` replaced."""
     if name not in PRESETS:
         raise UsageError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
     if unknown := sorted(options.keys() - OPTIONS):

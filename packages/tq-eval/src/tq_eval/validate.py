@@ -13,7 +13,7 @@ from torch.nn.functional import normalize
 
 from tq_cache import Preset
 from tq_cache.store.codecs import LayerCodecs
-from tq_cache.store.sequences import Store
+from tq_cache.store.sequences import SequenceStore
 from tq_core import Quantizer, Segment, Statistics, TurboQuantMSE, TurboQuantProd, fit_codec
 
 DIM, HEAD_DIM = 1536, 128
@@ -139,7 +139,7 @@ def needles() -> Iterator[Check]:
     isotropic = Statistics(torch.zeros(heads, HEAD_DIM), identity, identity)
     for bits in 2, 3, 4:
         codec = fit_codec(isotropic, [Segment(HEAD_DIM, bits)])
-        store = Store({0: LayerCodecs(codec, codec)}, Preset("needles", bits))
+        store = SequenceStore({0: LayerCodecs(codec, codec)}, Preset("needles", bits))
         for k, v in zip(keys.split(chunk), values.split(chunk), strict=True):
             store.begin([chunk])
             store.attend(0, k, k, v, scale=1)

@@ -8,7 +8,7 @@ VLLM_VERSION = "0.36.0"
 
 
 def register() -> None:
-    """Add the presets to `--kv-cache-dtype`. Beside an untested vLLM, do nothing but say so."""
+    """Adds the presets to `--kv-cache-dtype`. Beside an untested vLLM, it only warns."""
     if (installed := version("vllm").partition("+")[0]) != VLLM_VERSION:
         logging.getLogger("vllm.turboquant").warning(
             "TurboQuant is tested with vLLM %s, and this is %s, so --kv-cache-dtype will not "
@@ -22,7 +22,7 @@ def register() -> None:
 
 
 def cpu_platform() -> str | None:
-    """With TQ_VLLM_CPU=1, the platform that runs vLLM's CUDA wheel with no GPU."""
+    """With TQ_VLLM_CPU=1, returns the platform that runs vLLM's CUDA wheel with no GPU."""
     if os.environ.get("TQ_VLLM_CPU") != "1":
         return None
     # vLLM's model runner is written in Triton, and vLLM accepts a missing Triton driver only

@@ -1,7 +1,6 @@
 """Finds the model's attention layers, and hides how MHA, GQA, MLA and shared caches differ."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +14,8 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionType
 
 from tq_cache import PRESETS
+from tq_cache.layer import LayerShape, LayerSpec
 from tq_cache.score.prefill import Pair
-from tq_cache.score.prefill_cost import AttentionShape
 from tq_kernels import Scoring
 from tq_vllm import host
 from tq_vllm.checks import unsupported
@@ -25,45 +24,26 @@ _BACKENDS = "tq_vllm.score.backend"
 
 
 @dataclass(eq=False)
-class Layer:
+class VllmLayer(LayerSpec):
     """One attention layer of the target model. `module` is vLLM's."""
 
     module: Any
-    number: int
     scoring: Scoring
-    source: "Layer | None"
-    """The earlier layer whose keys and values it reads, if it has none of its own."""
-    is_shared: bool = False
-    step_kv: Pair | None = None
-    """A shared layer keeps its keys and values of this step here, for its readers."""
+    shared_kv: dict[int, Pair] | None = None
+    """Layers that share a cache share this too. It holds the owner's keys and values of a step."""
 
     @property
     def name(self) -> str:
         return self.module.layer_name
 
-    @property
-    def is_mla(self) -> bool:
-        return isinstance(self.module, MLAAttention)
-
-    @functools.cached_property
-    def shape(self) -> AttentionShape:
-        m = self.module
-        if self.is_mla:
-            stored, expanded = (m.head_size, m.kv_lora_rank), (m.qk_head_dim, m.v_head_dim)
-        else:
-            stored, expanded = (m.head_size, m.head_size_v), None
-        return AttentionShape(
-            m.num_heads, m.num_kv_heads, stored, expanded, self.scoring.sliding_window
-        )
-
     def resolve_shared_kv(self, key: torch.Tensor, value: torch.Tensor) -> Pair:
         """Returns the step's keys and values that the layer reads, which may be its source's."""
-        if self.source is not None:
-            assert self.source.step_kv is not None
-            return self.source.step_kv
-        if self.is_shared:
-            # A compiled model reuses these buffers before the readers run.
-            self.step_kv = key.clone(), value.clone()
+        if self.shared_kv is None:
+            return key, value
+        if not self.owns_cache:
+            return self.shared_kv[self.source]
+        # A compiled model reuses these buffers before the readers run.
+        self.shared_kv[self.number] = key.clone(), value.clone()
         return key, value
 
     @contextlib.contextmanager
@@ -73,7 +53,7 @@ class Layer:
         Only with MLA do they differ from those given, which must be a step's leading rows. The
         result is then expanded into `output` on leaving.
         """
-        if not self.is_mla:
+        if not self.shape.is_mla:
             yield query, output
             return
         latents = query.new_zeros(*query.shape[:2], self.module.kv_lora_rank)
@@ -82,7 +62,7 @@ class Layer:
 
     def expand(self, key: torch.Tensor, value: torch.Tensor) -> Pair:
         """Returns stored keys and values as unabsorbed queries meet them, without LoRA."""
-        if not self.is_mla:
+        if not self.shape.is_mla:
             return key, value
         content = torch.einsum("tl,hdl->thd", value[:, 0], self.module.W_UK_T)
         rope = key[..., value.shape[-1] :].expand(-1, content.shape[1], -1)
@@ -91,10 +71,14 @@ class Layer:
 
     def blank_token(self, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Returns one token's unabsorbed query, and its key and value as stored, all zero."""
-        m = self.module
-        dims = (m.qk_head_dim, m.kv_lora_rank) if self.is_mla else (m.head_size, m.head_size_v)
-        shapes = (m.num_heads, dims[0]), (m.num_kv_heads, m.head_size), (m.num_kv_heads, dims[1])
-        return tuple(torch.zeros(1, *s, dtype=m.act_dtype, device=device) for s in shapes)
+        shape, dtype = self.shape, self.module.act_dtype
+        query_dim = shape.expanded_dims[0] if shape.expanded_dims else shape.key_dim
+        sizes = (
+            (shape.num_heads, query_dim),
+            (shape.num_kv_heads, shape.key_dim),
+            (shape.num_kv_heads, shape.value_dim),
+        )
+        return tuple(torch.zeros(1, *size, dtype=dtype, device=device) for size in sizes)
 
 
 def recurrent_layers(config: VllmConfig) -> dict[str, Any]:
@@ -102,9 +86,10 @@ def recurrent_layers(config: VllmConfig) -> dict[str, Any]:
     return {name: layer for name, layer in context.items() if isinstance(layer, MambaBase)}
 
 
-def find_layers(config: VllmConfig) -> dict[int, Layer]:
+def find_layers(config: VllmConfig) -> dict[int, VllmLayer]:
     """Returns this rank's attention layers by number, and refuses any that cannot be run."""
-    found: dict[str, Layer] = {}
+    found: dict[str, VllmLayer] = {}
+    shared_kv: dict[int, Pair] = {}
     context = config.compilation_config.static_forward_context
     for name, module in context.items():
         if not isinstance(module, AttentionLayerBase) or isinstance(module, MambaBase):
@@ -118,9 +103,12 @@ def find_layers(config: VllmConfig) -> dict[int, Layer]:
                 )
         elif module.get_kv_cache_config(config) is not None:
             _check(module)
-            found[name] = Layer(module, _number(name), _scoring(config, module), found.get(target))
+            number, scoring = _number(name), _scoring(config, module)
+            shape = _shape(module, scoring.sliding_window)
+            layer = found[name] = VllmLayer(number, number, shape, module, scoring)
             if target:
-                found[target].is_shared = True
+                layer.source = found[target].number
+                layer.shared_kv = found[target].shared_kv = shared_kv
     layers = {layer.number: layer for layer in found.values()}
     if len(layers) != len(found):
         raise unsupported("models with more than one attention in a layer")
@@ -150,6 +138,14 @@ def _check(module: Any) -> None:
     ):
         if present:
             raise unsupported(feature)
+
+
+def _shape(module: Any, sliding_window: int | None) -> LayerShape:
+    heads = module.num_heads, module.num_kv_heads
+    if not isinstance(module, MLAAttention):
+        return LayerShape(*heads, module.head_size, module.head_size_v, sliding_window)
+    expanded_dims = module.qk_head_dim, module.v_head_dim
+    return LayerShape(*heads, module.head_size, module.kv_lora_rank, sliding_window, expanded_dims)
 
 
 def _scoring(config: VllmConfig, module: Any) -> Scoring:

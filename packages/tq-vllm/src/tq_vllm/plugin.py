@@ -81,4 +81,4 @@ def _get_kv_cache_config_builder_cls(original: Callable[..., str], vllm_config: 
 
     # The engine core plans its cache before it builds its scheduler, in the same process.
     host.wrap_engine_core(hits.init_scheduler, reloading.collective_rpc)
-    return "tq_vllm.store.planner.Planner"
+    return "tq_vllm.store.planner.KVCachePlanner"

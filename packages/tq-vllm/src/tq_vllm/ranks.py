@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from vllm.distributed import get_dp_group, get_world_group
 
-from tq_cache.capture.calibration import Team
+from tq_cache.capture.calibration import RankGroup
 from tq_cache.capture.recorder import Measurement, join_shards
 
 
-class Ranks(Team):
+class Ranks(RankGroup):
     """Data-parallel replicas belong to it only where they run in step, as with expert layers."""
 
     def __init__(self) -> None:
         self._world = get_world_group()
-        self.leads = self._world.rank_in_group == 0
+        self.is_leader = self._world.rank_in_group == 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, in order."""
+        """Returns every rank's `value`, in order."""
         values = [value] * self._world.world_size
         if len(values) > 1:
             torch.distributed.all_gather_object(values, value, group=self._world.cpu_group)
@@ -27,7 +27,7 @@ class Ranks(Team):
     def union(self, numbers: Iterable[int]) -> set[int]:
         return set().union(*self.gather(set(numbers)))
 
-    def share(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         return self._world.broadcast_object(value)
 
     def merge(self, own: dict[int, Measurement]) -> dict[int, Measurement]:
@@ -42,4 +42,4 @@ class RanksWithoutDisk(Ranks):
 
     def __init__(self) -> None:
         super().__init__()
-        self.leads = False
+        self.is_leader = False

@@ -1,4 +1,4 @@
-"""The engine core's part in a weight reload: discard every page written with the old codecs.
+"""After a weight reload, the engine core discards every page written with the old codecs.
 
 A worker cannot reach the scheduler, so the engine core asks the workers after each
 `collective_rpc`. That also catches a reload made by a callable or by a worker extension.

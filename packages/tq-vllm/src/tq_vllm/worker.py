@@ -20,7 +20,7 @@ from tq_cache.score.prefill import Prefill
 from tq_vllm import host
 from tq_vllm.capture.calibration import default_torch_settings, find_profile, model_identity
 from tq_vllm.checks import unsupported
-from tq_vllm.layers import Layer, find_layers
+from tq_vllm.layers import VllmLayer, find_layers
 from tq_vllm.log import logger
 from tq_vllm.options import Options, read_options
 from tq_vllm.ranks import Ranks, RanksWithoutDisk
@@ -36,9 +36,9 @@ _REPORT_SECONDS = 60
 
 class GpuWorker(Worker):
     _fitted_weights: str | None = None
-    """The digest of the weights that the codecs fit. It is None after a reload has failed."""
+    """This is the digest of the weights that the codecs fit, or None after a failed reload."""
     _has_stale_pages = False
-    """Whether the scheduler may still hand out pages that were written before a reload."""
+    """This is true while the scheduler may hand out pages that were written before a reload."""
 
     def load_model(self, **kwargs: Any) -> None:
         tq_kernels.check_device(self.device)
@@ -79,7 +79,7 @@ class GpuWorker(Worker):
         )
 
     def _bind_layers(
-        self, ours: dict[int, Layer], prefills: dict[int, Prefill], shadow: bool
+        self, ours: dict[int, VllmLayer], prefills: dict[int, Prefill], shadow: bool
     ) -> None:
         """Asks vLLM for each cache's pools, and gives each layer's backend what it needs to run."""
         config, pools = self.vllm_config, {}
@@ -90,11 +90,10 @@ class GpuWorker(Worker):
         self._shadows: dict[int, Shadow] = {}
         self._reported = time.monotonic()
         for number, layer in ours.items():
-            owner = (layer.source or layer).number
             compressed = CompressedLayer(
                 layer,
-                self._codecs[owner],
-                pools[owner],
+                self._codecs[layer.source],
+                pools[layer.source],
                 num_sinks=self._preset.sinks,
                 prefill=prefills.get(number),
                 clears_null_block=number in exposed,
@@ -176,11 +175,11 @@ class GpuWorker(Worker):
         return report
 
     def turboquant_save_profile(self, path: str) -> None:
-        if Ranks().leads:
+        if Ranks().is_leader:
             self._profile.save(path)
 
 
-def _is_compressed(layer: Layer, options: Options) -> bool:
+def _is_compressed(layer: VllmLayer, options: Options) -> bool:
     dtype, preset = layer.module.kv_cache_dtype, options.preset
     if options.mode == "hybrid":
         return dtype == preset.name
@@ -192,7 +191,7 @@ def _is_compressed(layer: Layer, options: Options) -> bool:
 
 
 def _before_other_backends(
-    config: VllmConfig, layers: dict[int, Layer], ours: dict[int, Layer]
+    config: VllmConfig, layers: dict[int, VllmLayer], ours: dict[int, VllmLayer]
 ) -> set[int]:
     """Returns the compressed layers that may run last before a skipped or a draft layer."""
     if len(ours) == len(layers) and config.speculative_config is None:
@@ -201,10 +200,10 @@ def _before_other_backends(
 
 
 def _with_skipped_layers(
-    preset: Preset, layers: dict[int, Layer], ours: dict[int, Layer], ranks: Ranks
+    preset: Preset, layers: dict[int, VllmLayer], ours: dict[int, VllmLayer], ranks: Ranks
 ) -> Preset:
     """Skips the caches that any rank leaves uncompressed, whichever flag or option asked."""
-    readers = {number: layer.source.number for number, layer in layers.items() if layer.source}
+    readers = {number: layer.source for number, layer in layers.items() if not layer.owns_cache}
     for reader, source in readers.items():
         if (reader in ours) != (source in ours):
             raise unsupported(

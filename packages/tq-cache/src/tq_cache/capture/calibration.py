@@ -1,4 +1,4 @@
-"""Calibrate once per model, and keep the profile on disk."""
+"""Calibrates once per model, and keeps the profile on disk."""
 
 import contextlib
 import hashlib
@@ -13,17 +13,20 @@ from typing import Any
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
 
-from tq_cache.capture.recorder import Measurement, Recorder, weigh
 from tq_cache.capture.identity import Identity
 from tq_cache.capture.profile import Profile, ProfileError
-from tq_cache.capture.sample import Sample
+from tq_cache.capture.recorder import Measurement, Recorder, weigh
+from tq_cache.capture.sample import CalibrationSample
 from tq_core.precision import without_autocast
 
 Forward = Callable[[torch.Tensor, torch.Tensor, Recorder], None]
 """Runs the model on `[2, tokens]` ids and positions, with the recorder as its attention."""
 
 _METHOD = 2
-"""Part of each cached file's name. Raise it when the same sample would give other statistics."""
+"""This is part of each cached file's name.
+
+Raise it when the same sample would give other statistics.
+"""
 
 _SILENT_WAIT_SECONDS = 2
 _MAX_WAIT_SECONDS = 300
@@ -46,44 +49,48 @@ def profile_directory() -> Path:
     return Path(os.environ.get("TQ_CACHE_DIR") or caches / "turboquant").expanduser()
 
 
-class Team:
-    """The processes that hold one model between them, and run it together. Here, only one."""
+class RankGroup:
+    """The processes that hold one model between them. This base class stands for a single one."""
 
-    leads = True
+    is_leader = True
 
-    def share(self, value: Any) -> Any:
-        """The leader's `value`."""
+    def broadcast(self, value: Any) -> Any:
+        """Returns the leader's `value`."""
         return value
 
     def merge(self, own: dict[int, Measurement]) -> dict[int, Measurement]:
-        """The whole model's measurements, from each member's."""
+        """Returns the whole model's measurements, from each rank's."""
         return own
 
 
 @without_autocast()
 def cached_profile(
-    identity: Identity, sample: Sample, run: Forward, device: torch.device, team: Team | None = None
+    identity: Identity,
+    sample: CalibrationSample,
+    run: Forward,
+    device: torch.device,
+    ranks: RankGroup | None = None,
 ) -> tuple[Profile, str]:
-    """The model's profile and where it came from. `run` is called only if none is cached.
+    """Returns the model's profile and where it came from. `run` is called only if none is cached.
 
-    Only the team's leader touches the disk. Other teams wait for its profile, for a while.
+    Only the leading rank touches the disk. Other engines wait for its profile, for a while.
     """
-    team = team or Team()
+    ranks = ranks or RankGroup()
     key = json.dumps(
         [_METHOD, asdict(identity), *(tensor.tolist() for tensor in sample)], sort_keys=True
     )
     path = profile_directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
     with contextlib.ExitStack() as stack:
-        if team.leads:
+        if ranks.is_leader:
             stack.enter_context(_locked(path))
-        if profile := team.share(_load(path, identity) if team.leads else None):
+        if profile := ranks.broadcast(_load(path, identity) if ranks.is_leader else None):
             return profile, f"read from {path}"
         recorder = Recorder()
         with torch.no_grad(), _WideLinear() if device.type == "cpu" else contextlib.nullcontext():
             for ids, positions in zip(*sample, strict=True):
                 run(ids, positions, recorder)
-        profile = Profile(identity, weigh(team.merge(recorder.measurements(len(sample.ids)))))
-        return profile, team.share(_save(path, profile) if team.leads else None)
+        profile = Profile(identity, weigh(ranks.merge(recorder.measurements(len(sample.ids)))))
+        return profile, ranks.broadcast(_save(path, profile) if ranks.is_leader else None)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What a profile is keyed to: a model's weights and configuration."""
+"""Identifies a model by its weights and configuration, so that a profile can be tied to it."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ _IRRELEVANT = {
     "use_cache",
 }
 _DIGESTS = {"adapters": "other active adapters", "other_weights": "other weights"}
-"""The settings whose values are digests, which would mean nothing in a message."""
+"""These settings' values are digests, which would mean nothing in a message."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Identity:
         return cls(digest_tensors(weights), relevant_settings(config))
 
     def difference(self, model: "Identity") -> str | None:
-        """Why a profile with this identity does not fit `model`, or None if it does.
+        """Returns why a profile with this identity does not fit `model`, or None if it does.
 
         A setting that only one side has is ignored: those come and go with library versions.
         """
@@ -47,7 +47,7 @@ class Identity:
 
 
 def relevant_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that may affect keys and values, as they read back from JSON."""
+    """Returns the settings that may affect keys and values, as they read back from JSON."""
     kept = {
         name: value
         for name, value in config.items()

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from tq_cache.errors import UsageError
 from tq_cache.capture.identity import Identity
+from tq_cache.errors import UsageError
 from tq_core import Statistics
 from tq_core.storage import FileFormat, StrPath
 
@@ -64,7 +64,7 @@ class Profile:
 
     @staticmethod
     def is_file(path: StrPath) -> bool:
-        """Whether `path` holds a profile, of any model and format version."""
+        """Returns whether `path` holds a profile, of any model and format version."""
         return _FORMAT.is_format_of(path)
 
     def _tensors(self) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Measure where each head's keys and values lie, and what an error in them costs.
+"""Measures the distribution of each head's keys and values, and what an error in them costs.
 
 An error matters only as far as attention falls on compressed tokens. With `p` a query's attention
 to such a token, an error `e` in its value moves the output by `p * e`. An error in its key moves it
@@ -12,89 +12,94 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tq_cache.errors import UsageError
 from tq_cache.capture.profile import LayerStatistics
+from tq_cache.errors import UsageError
+from tq_cache.layer import LayerSpec
 from tq_core import Statistics
 from tq_kernels import Scoring
 
 _SINKS, _WINDOW = 4, 32
-"""The tokens assumed to be exact. Other settings use the same statistics."""
+"""This many tokens are assumed to be exact. Other settings use the same statistics."""
 
 _QUERY_EMPHASIS, _TOKEN_EMPHASIS = 0.75, 0.25
-"""A few queries and tokens hold most of the stake. Powers below one temper their say."""
+"""Error weights are heavy-tailed. Exponents below 1 keep a few of them from dominating."""
 
-_READOUT_NAMES = ("o_proj", "out_proj", "dense", "c_proj", "wo")
+_PROJECTION_NAMES = ("o_proj", "out_proj", "dense", "c_proj", "wo")
 _TINY = 1e-30
 
 
-class Site(NamedTuple):
-    """One attention layer.
+class OutputMap(NamedTuple):
+    """The linear map from a layer's attention output to the residual stream.
 
-    - `projection` takes its output, `[tokens, heads * dim]`, to the residual stream.
-    - With MLA, queries are absorbed, the one key is the latent then the RoPE key, and the value is
-      the latent. `expansion [heads, latent, dim]` then comes before the projection.
-    - `source` is the layer whose cache it reads, if it has none of its own.
+    `projection` takes `[tokens, heads * dim]`, and None stands for the identity. With MLA, queries
+    are absorbed, so `expansion [heads, latent, dim]` comes before the projection.
     """
 
-    number: int
-    scoring: Scoring
-    projection: Callable[[torch.Tensor], torch.Tensor] | None
+    projection: Callable[[torch.Tensor], torch.Tensor] | None = None
     expansion: torch.Tensor | None = None
-    source: int | None = None
 
 
 def output_projection(owner: torch.nn.Module) -> Any:
-    """The attention module's output projection, or None if it has none by a known name."""
-    return next((getattr(owner, name) for name in _READOUT_NAMES if hasattr(owner, name)), None)
+    """Returns the attention module's output projection, or None if it has none by a known name."""
+    return next((getattr(owner, name) for name in _PROJECTION_NAMES if hasattr(owner, name)), None)
 
 
 class Measurement(NamedTuple):
     statistics: LayerStatistics
     energy: float
-    """What the layer adds to the residual stream, squared."""
-    source: int | None
+    """This is the squared norm of what the layer adds to the residual stream for a token."""
+    source: int
 
 
 @dataclass
-class _Layer:
-    readout: torch.Tensor
-    """Before any expansion, with which all layers' would take gigabytes."""
-    source: int | None
+class _LayerRecord:
+    gram: torch.Tensor
+    """These are the output projection's Gram matrices.
+
+    With MLA's expansion they would take gigabytes.
+    """
+    source: int
     passes: list[LayerStatistics] = field(default_factory=list)
     output_energy: float = 0
 
 
 class Recorder:
-    """Stands in for attention while the passages of a `Sample` run, one forward pass each."""
+    """Stands in for attention while the calibration passages run, one forward pass each."""
 
     def __init__(self) -> None:
-        self._layers: dict[int, _Layer] = {}
+        self._layers: dict[int, _LayerRecord] = {}
 
     def attend(
-        self, site: Site, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+        self,
+        spec: LayerSpec,
+        scoring: Scoring,
+        output_map: OutputMap,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
     ) -> torch.Tensor:
-        """Tensors, and the result, are `[2, heads, tokens, dim]`."""
-        if site.number not in self._layers:
-            readout = _readout_metrics(site, query.shape[1], value).cpu()
-            self._layers[site.number] = _Layer(readout, site.source)
-        layer, kv_heads, scoring = self._layers[site.number], key.shape[1], site.scoring
-        queries = (query.float() * scoring.scale).unflatten(1, (kv_heads, -1))
-        readout = layer.readout.to(query.device)
-        if site.expansion is not None:
-            readout = site.expansion.float() @ readout @ site.expansion.float().mT
-        readout = readout.unflatten(0, (kv_heads, -1))
+        """Records one layer's pass. Tensors, and the result, are `[2, heads, tokens, dim]`."""
+        if spec.number not in self._layers:
+            gram = _projection_grams(output_map, query.shape[1], value).cpu()
+            self._layers[spec.number] = _LayerRecord(gram, spec.source)
+        layer, num_kv_heads = self._layers[spec.number], key.shape[1]
+        queries = (query.float() * scoring.scale).unflatten(1, (num_kv_heads, -1))
+        gram = layer.gram.to(query.device)
+        if (expansion := output_map.expansion) is not None:
+            gram = expansion.float() @ gram @ expansion.float().mT
+        gram = gram.unflatten(0, (num_kv_heads, -1))
         sinks = scoring.sink_logits
         heads = zip(
             queries.unbind(1),
             key[0].float(),
             value[0].float(),
-            readout,
-            [None] * kv_heads if sinks is None else sinks.view(kv_heads, -1, 1, 1),
+            gram,
+            [None] * num_kv_heads if sinks is None else sinks.view(num_kv_heads, -1, 1, 1),
             strict=True,
         )
         by_head = zip(*(_measure_head(scoring, *head) for head in heads), strict=True)
         output, key_metric, value_metric, weights = map(torch.stack, by_head)
-        energies = (output @ readout) * output
+        energies = (output @ gram) * output
         layer.output_energy += energies[:, :, _SINKS:].sum().item() / key.shape[2]
         layer.passes.append(
             LayerStatistics(
@@ -117,7 +122,7 @@ class Recorder:
 
 
 def join_shards(shards: Sequence[Measurement]) -> Measurement:
-    """A layer's measurement from those of its tensor-parallel ranks, in order."""
+    """Joins the measurements of a layer's tensor-parallel ranks, in order."""
 
     def join(parts: Sequence[Statistics]) -> Statistics:
         return Statistics(*map(torch.cat, zip(*(vars(x).values() for x in parts), strict=True)))
@@ -127,16 +132,19 @@ def join_shards(shards: Sequence[Measurement]) -> Measurement:
 
 
 def weigh(measurements: Mapping[int, Measurement]) -> dict[int, LayerStatistics]:
-    """The statistics of the layers that have a cache, with the metrics of all that read it."""
+    """Returns the statistics of each cache, with the metrics of all the layers that read it.
+
+    A layer's metrics are divided by the energy that attention has added up to and in that layer.
+    """
     found: dict[int, LayerStatistics] = {}
-    total = _TINY
+    total_energy = _TINY
     for number, (statistics, energy, source) in sorted(measurements.items()):
-        total += energy
-        sides = [replace(side, metric=side.metric / total) for side in statistics]
-        if source is not None:
+        total_energy += energy
+        sides = [replace(side, metric=side.metric / total_energy) for side in statistics]
+        if source != number:
             pairs = zip(found[source], sides, strict=True)
             sides = [replace(own, metric=own.metric + added.metric) for own, added in pairs]
-        found[number if source is None else source] = LayerStatistics(*sides)
+        found[source] = LayerStatistics(*sides)
     return found
 
 
@@ -145,14 +153,14 @@ def _measure_head(
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
-    readout: torch.Tensor,
+    gram: torch.Tensor,
     sink_logits: torch.Tensor | None,
 ) -> tuple[torch.Tensor, ...]:
-    """One KV head's attention output, its keys' and values' metrics, and its tokens' weights."""
-    true, spread = queries
+    """Returns one KV head's output, the metrics of its keys and values, and its token weights."""
+    at_true_positions, at_random_positions = queries
     position = torch.arange(len(keys), device=keys.device)
     age = position[:, None] - position
-    scores, slopes = true @ keys.T, None
+    scores, slopes = at_true_positions @ keys.T, None
     if scoring.soft_cap:
         slopes = 1 - scores.div_(scoring.soft_cap).tanh_().square()
         scores *= scoring.soft_cap
@@ -162,36 +170,36 @@ def _measure_head(
         attention *= (scores.logsumexp(-1, keepdim=True) - sink_logits).sigmoid()
     output = attention @ values
     squares = attention.mul_((age >= _WINDOW) & (position >= _SINKS)).square_()
-    value_metric = (readout * squares.sum(-1).mean(1)[:, None, None]).sum(0)
+    value_metric = (gram * squares.sum(-1).mean(1)[:, None, None]).sum(0)
     token_weights = (squares.sum((0, 1)) + _TINY) ** _TOKEN_EMPHASIS
     if slopes is not None:
         # A score near the cap hardly moves with its key.
         squares *= slopes.square_()
     # The sum over tokens of p^2 |value - output|^2, expanded into matrix products.
-    felt = values @ readout
-    stake = (
-        (squares @ (felt * values).sum(-1, keepdim=True))[..., 0]
-        - 2 * ((squares @ felt) * output).sum(-1)
-        + squares.sum(-1) * ((output @ readout) * output).sum(-1)
+    projected = values @ gram
+    sensitivity = (
+        (squares @ (projected * values).sum(-1, keepdim=True))[..., 0]
+        - 2 * ((squares @ projected) * output).sum(-1)
+        + squares.sum(-1) * ((output @ gram) * output).sum(-1)
     ).clamp_min(0)
-    weights = (stake + _TINY) ** _QUERY_EMPHASIS
-    weighted = spread * (weights / weights.sum())[..., None]
-    key_metric = (weighted.mT @ spread).sum(0) * stake.mean(1).sum()
+    weights = (sensitivity + _TINY) ** _QUERY_EMPHASIS
+    weighted = at_random_positions * (weights / weights.sum())[..., None]
+    key_metric = (weighted.mT @ at_random_positions).sum(0) * sensitivity.mean(1).sum()
     return output, key_metric, value_metric, token_weights
 
 
-def _readout_metrics(site: Site, heads: int, like: torch.Tensor) -> torch.Tensor:
-    """Each query head's Gram matrix of the output projection; the identity if there is none.
+def _projection_grams(output_map: OutputMap, heads: int, like: torch.Tensor) -> torch.Tensor:
+    """Returns each query head's Gram matrix of the output projection, or else the identity.
 
     The projection is probed rather than read, because its weights may be quantized.
     """
-    dim = (like if site.expansion is None else site.expansion).shape[-1]
+    dim = (like if output_map.expansion is None else output_map.expansion).shape[-1]
     metrics = torch.eye(dim, dtype=torch.float32, device=like.device).repeat(heads, 1, 1)
-    if site.projection is not None:
+    if output_map.projection is not None:
         for head in range(heads):
             probe = like.new_zeros(dim + 1, heads * dim)
             probe[1:, head * dim : (head + 1) * dim].fill_diagonal_(1)
-            response = site.projection(probe).float()
+            response = output_map.projection(probe).float()
             columns = response[1:] - response[0]
             metrics[head] = columns @ columns.T
     return metrics

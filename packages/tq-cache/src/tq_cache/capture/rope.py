@@ -1,10 +1,10 @@
-"""How far a model's positions reach once the RoPE scaling in its transformers config is counted."""
+"""Finds how far a model's positions reach, with the RoPE scaling in its transformers config."""
 
 from typing import Any
 
 
 def rope_parameters(config: Any) -> list[dict[str, Any]]:
-    """One dictionary for each type of layer that has RoPE."""
+    """Returns one dictionary for each type of layer that has RoPE."""
     parameters = getattr(config, "rope_parameters", None) or {}
     if "rope_type" in parameters:
         return [parameters]
@@ -12,7 +12,7 @@ def rope_parameters(config: Any) -> list[dict[str, Any]]:
 
 
 def max_positions(config: Any) -> int | None:
-    """How many positions the text model is configured for; None if its config does not say.
+    """Returns how many positions the text model is configured for, or None if it does not say.
 
     Users often add scaling and leave `max_position_embeddings` as it was.
     """
@@ -23,7 +23,7 @@ def max_positions(config: Any) -> int | None:
 
 
 def unscaled_positions(config: Any) -> int | None:
-    """Dynamic and LongRoPE scaling use other frequencies until a sequence is longer than this."""
+    """Returns the length past which dynamic or LongRoPE scaling changes its frequencies, if any."""
     for rope in rope_parameters(config):
         if rope["rope_type"] == "dynamic":
             return config.max_position_embeddings

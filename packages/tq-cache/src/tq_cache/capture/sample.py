@@ -22,7 +22,7 @@ _QUOTE_TOKENS = 16
 Encoder = Callable[[str], list[int]]
 
 
-class Sample(NamedTuple):
+class CalibrationSample(NamedTuple):
     """Both are `[passages, 2, tokens]`: a passage at its true positions, then at random ones."""
 
     ids: torch.Tensor
@@ -34,8 +34,8 @@ def calibration_sample(
     vocab_size: int,
     max_positions: int,
     unscaled_positions: int | None = None,
-) -> Sample:
-    """The bundled text through `encode`; without an encoder, seeded random tokens.
+) -> CalibrationSample:
+    """Returns the bundled text through `encode`; without an encoder, seeded random tokens.
 
     A pass takes a passage's two copies. Some RoPE scaling applies only to sequences longer than
     `unscaled_positions`; half of the passages stay below.
@@ -45,7 +45,9 @@ def calibration_sample(
     length = max(_QUOTE_TOKENS, min(PASSAGE_TOKENS, shorter_range))
     shape = TOKENS // length, length * 3 // 4
     if encode:
-        text = encode(files("tq_cache.capture").joinpath("calibration.txt").read_text(encoding="utf-8"))
+        text = encode(
+            files("tq_cache.capture").joinpath("calibration.txt").read_text(encoding="utf-8")
+        )
         opening = encode("")[:1]
         if not text or max(text) >= vocab_size:
             raise UsageError(f"the tokenizer does not fit the model's vocabulary of {vocab_size}")
@@ -63,4 +65,4 @@ def calibration_sample(
         # Dynamic scaling goes back to its first frequencies only for a sequence short of the limit.
         spread[::2] %= shorter_range - 1
     positions = np.stack([true, spread], 1)
-    return Sample(torch.from_numpy(np.stack([ids, ids], 1)), torch.from_numpy(positions))
+    return CalibrationSample(torch.from_numpy(np.stack([ids, ids], 1)), torch.from_numpy(positions))

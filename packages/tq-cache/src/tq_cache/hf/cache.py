@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 
+from tq_cache.capture.rope import rope_parameters
 from tq_cache.hf.calibration import calibrated_positions, model_record, prepare
-from tq_cache.hf.contents import Contents
+from tq_cache.hf.contents import CacheContents
 from tq_cache.hf.generation import keep_cache_when_rope_switches
 from tq_cache.hf.layers import wrong_model
 from tq_cache.hf.refill import refill_window
-from tq_cache.hf.routing import Attend, Inputs, RoutedCache, install, watch_own_calls
+from tq_cache.hf.routing import Attend, DecoderInputs, RoutedCache, install, watch_own_calls
 from tq_cache.hf.saving import SavedCache, write_cache
-from tq_cache.hf.step import Step
-from tq_cache.hf.survey import Attention, find_decoder, layer_devices
+from tq_cache.hf.step import ForwardStep
+from tq_cache.hf.survey import HfLayer, find_decoder, layer_devices
 from tq_cache.presets import get_preset
-from tq_cache.capture.rope import rope_parameters
 from tq_core.storage import StrPath
 
 
@@ -48,18 +48,18 @@ class TurboQuantCache(Cache, RoutedCache):
             decoder, self.preset, profile, self._tokenizer
         )
         self._bind(model, attention)
-        self._windows = {layer.source: layer.sliding_window for layer in attention}
+        self._windows = {layer.source: layer.shape.sliding_window for layer in attention}
         self._usual_layers = DynamicCache(config=decoder.config).layers
-        self._step: Step | None = None
+        self._step: ForwardStep | None = None
         super().__init__(layers=[])
         self.reset()
 
     def reset(self) -> None:
-        self._contents = Contents(self._windows, self._codecs, self.preset, self._usual_layers)
+        self._contents = CacheContents(self._windows, self._codecs, self.preset, self._usual_layers)
         self.layers = self._contents.layers
 
     def save(self, path: StrPath) -> None:
-        """Write the cached sequences to a safetensors file, which `load` reads."""
+        """Writes the cached sequences to a safetensors file, which `load` reads."""
         self._contents.check_intact()
         write_cache(path, self._contents, self.preset, self.profile.identity, self._codecs)
 
@@ -72,7 +72,9 @@ class TurboQuantCache(Cache, RoutedCache):
         profile: StrPath | None = None,
         tokenizer: Any = None,
     ) -> "TurboQuantCache":
-        """A saved cache, on the model's devices. `profile` and `tokenizer` are as when it was made.
+        """Loads a saved cache onto the model's devices.
+
+        `profile` and `tokenizer` are as when it was made.
 
         Raises `ValueError` if the file is damaged, or was made with another model or profile.
         """
@@ -87,12 +89,12 @@ class TurboQuantCache(Cache, RoutedCache):
 
     @property
     def nbytes(self) -> int:
-        """All that it holds: pages, exact tokens, recurrent states, padding and token ids."""
+        """Counts the cache's pages, exact tokens, recurrent states, padding and token ids."""
         return self._contents.nbytes
 
     @property
     def profile_nbytes(self) -> int:
-        """The profile and the matrices made from it, which all caches of the model share."""
+        """Counts the profile and the matrices made from it, which all caches of the model share."""
         expansions = sum(layer.expansion.nbytes for layer in self._attention if layer.expansion)
         return self.profile.nbytes + sum(x.nbytes for x in self._codecs.values()) + expansions
 
@@ -101,13 +103,16 @@ class TurboQuantCache(Cache, RoutedCache):
         return self._contents.batch_size or -1
 
     def __bool__(self) -> bool:
-        """False while empty, as a `DynamicCache()` is, or Phi-3 would drop it for a long prompt."""
+        """An empty cache is false, like `DynamicCache()`.
+
+        Phi-3 would drop a true one for a long prompt.
+        """
         return self.get_seq_length() > 0
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._contents.padding.length
 
-    def _bind(self, model: PreTrainedModel, attention: list[Attention]) -> None:
+    def _bind(self, model: PreTrainedModel, attention: list[HfLayer]) -> None:
         decoder = find_decoder(model)
         # MLA layers hold views of the weights, which must not outlive the model.
         self._binding = weakref.WeakKeyDictionary({decoder: attention})
@@ -115,7 +120,7 @@ class TurboQuantCache(Cache, RoutedCache):
         keep_cache_when_rope_switches(model, decoder)
 
     @property
-    def _attention(self) -> list[Attention]:
+    def _attention(self) -> list[HfLayer]:
         return next(self._binding.values(), [])
 
     def decoder_for(self, model: PreTrainedModel) -> PreTrainedModel:
@@ -128,7 +133,7 @@ class TurboQuantCache(Cache, RoutedCache):
         return next(self._binding.keys())
 
     @contextlib.contextmanager
-    def step(self, decoder: PreTrainedModel, inputs: Inputs) -> Iterator[Attend]:
+    def step(self, decoder: PreTrainedModel, inputs: DecoderInputs) -> Iterator[Attend]:
         contents, given = self._contents, inputs.position_ids
         contents.check_intact()
         end = contents.padding.length + inputs.tokens if given is None else int(given.max()) + 1
@@ -136,7 +141,7 @@ class TurboQuantCache(Cache, RoutedCache):
         if contents.was_cropped:
             contents.was_cropped = False
             refill_window(decoder, self, contents, self.preset.window)
-        step = Step(self._attention, contents.stores, contents.exact, contents.padding)
+        step = ForwardStep(self._attention, contents.stores, contents.exact, contents.padding)
         step.begin(inputs.batch, inputs.tokens, inputs.attention_mask, contents.keeps_past())
         # Exact layers replace their tensors rather than change them, so shallow copies undo a step.
         before = {number: copy.copy(layer) for number, layer in contents.exact.items()}
@@ -176,7 +181,7 @@ class TurboQuantCache(Cache, RoutedCache):
             raise wrong_model()
         if (exact := self._contents.exact.get(layer_idx)) is not None:
             key_states, value_states = exact.update(key_states, value_states)
-        self._step.offers[layer_idx] = key_states, value_states
+        self._step.new_tokens[layer_idx] = key_states, value_states
         return key_states, value_states
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -212,7 +217,7 @@ class TurboQuantCache(Cache, RoutedCache):
         self.batch_select_indices(rows.repeat_interleave(repeats))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TurboQuantCache":
-        """For reusing a prompt. Copies share the profile and the codecs."""
+        """A copy lets a prompt be reused. It shares the profile and the codecs."""
         codecs = itertools.chain(*self._codecs.values())
         shared = self._binding, self._tokenizer, self.profile, self._codecs, *codecs
         memo.update({id(x): x for x in shared})

@@ -12,17 +12,17 @@ import torch
 from transformers import AutoTokenizer, PreTrainedModel
 
 from tq_cache.capture.calibration import cached_profile
-from tq_cache.capture.recorder import Recorder, Site, output_projection
-from tq_cache.store.codecs import LayerCodecs, fit_codecs
-from tq_cache.hf.replica import replicate
-from tq_cache.hf.routing import Call, UnsupportedError
-from tq_cache.hf.survey import Attention, Offers, input_device, survey, watch
-from tq_cache.hf.weights import decoder_identity, weight_addresses
 from tq_cache.capture.identity import Identity
-from tq_cache.presets import Preset
 from tq_cache.capture.profile import Profile
+from tq_cache.capture.recorder import OutputMap, Recorder, output_projection
 from tq_cache.capture.rope import max_positions, unscaled_positions
 from tq_cache.capture.sample import PASSAGE_TOKENS, Encoder, calibration_sample
+from tq_cache.hf.replica import replicate
+from tq_cache.hf.routing import AttentionCall, UnsupportedError
+from tq_cache.hf.survey import HfLayer, NewTokens, input_device, survey, watch
+from tq_cache.hf.weights import decoder_identity, weight_addresses
+from tq_cache.presets import Preset
+from tq_cache.store.codecs import LayerCodecs, fit_codecs
 from tq_cache.store.sequences import saves_memory
 from tq_core.precision import without_autocast
 from tq_core.storage import StrPath
@@ -31,16 +31,16 @@ from tq_kernels import Scoring, check_device
 logger = logging.getLogger(__name__)
 
 _POSITIONS = "calibrated_positions"
-"""The setting under which a profile records how many positions it covers."""
+"""Under this setting a profile records how many positions it covers."""
 
 
 @dataclass
 class ModelRecord:
-    """What is remembered of a decoder until its weights, adapters or settings change or move."""
+    """Remembers a decoder's calibration until its weights, adapters or settings change or move."""
 
     identity: Identity
     addresses: list[int]
-    layers: list[Attention]
+    layers: list[HfLayer]
     profiles: dict[object, Profile] = field(default_factory=dict)
     codecs: dict[tuple[Profile, Preset], dict[int, LayerCodecs]] = field(default_factory=dict)
 
@@ -76,8 +76,8 @@ def prepare(
     path: StrPath | None,
     tokenizer: Any,
     positions: int = 0,
-) -> tuple[list[Attention], Profile, dict[int, LayerCodecs]]:
-    """The attention layers, the profile, and the compressed layers' codecs on their devices.
+) -> tuple[list[HfLayer], Profile, dict[int, LayerCodecs]]:
+    """Returns the attention layers, the profile, and the codecs, each on its layer's device.
 
     `tokenizer` is a tokenizer, or the name or path of a model that may have one. Calibration
     covers the positions that the model is configured for, doubled until they reach `positions`.
@@ -99,8 +99,8 @@ def prepare(
         devices = {layer.source: layer.device for layer in record.layers}
         for device in set(devices.values()):
             check_device(device)
-        sliding = {layer.source for layer in record.layers if layer.sliding_window}
-        latent = record.layers[0].expansion is not None
+        sliding = {layer.source for layer in record.layers if layer.shape.sliding_window}
+        latent = record.layers[0].shape.is_mla
         fitted = fit_codecs(profile, preset, latent, sliding=sliding)
         record.codecs[profile, preset] = {n: codecs.to(devices[n]) for n, codecs in fitted.items()}
     return record.layers, profile, record.codecs[profile, preset]
@@ -112,11 +112,11 @@ def calibrated_positions(profile: Identity) -> int:
     return config.get(_POSITIONS) or config.get("max_position_embeddings") or PASSAGE_TOKENS
 
 
-def _skip_short_windows(preset: Preset, layers: list[Attention]) -> Preset:
+def _skip_short_windows(preset: Preset, layers: list[HfLayer]) -> Preset:
     short = {
-        layer.source: layer.sliding_window
+        layer.source: layer.shape.sliding_window
         for layer in layers
-        if layer.sliding_window and not saves_memory(layer.sliding_window, layer.token_dim, preset)
+        if layer.shape.sliding_window and not saves_memory(layer.shape, preset)
     }
     if all(layer.source in short for layer in layers):
         raise UnsupportedError(
@@ -157,18 +157,16 @@ def _calibrate(
     def run(ids: torch.Tensor, positions: torch.Tensor, recorder: Recorder) -> None:
         pending = iter(record.layers)
 
-        def attend(call: Call, offers: Offers) -> torch.Tensor:
+        def attend(call: AttentionCall, new_tokens: NewTokens) -> torch.Tensor:
             layer = next(pending)
-            offer = layer.take(offers)
-            site = Site(
-                layer.number,
-                Scoring(call.scale, layer.sliding_window, call.soft_cap, call.sink_logits),
-                output_projection(call.module),
-                None if layer.expansion is None else layer.expansion.values,
-                None if layer.source == layer.number else layer.source,
-            )
-            operands = layer.operands(call.query, *(x.to(call.query.device) for x in offer))
-            return layer.result(recorder.attend(site, *operands).transpose(1, 2).contiguous())
+            pair = layer.take(new_tokens)
+            window = layer.shape.sliding_window
+            scoring = Scoring(call.scale, window, call.soft_cap, call.sink_logits)
+            expansion = None if layer.expansion is None else layer.expansion.values
+            output_map = OutputMap(output_projection(call.module), expansion)
+            operands = layer.operands(call.query, *(x.to(call.query.device) for x in pair))
+            output = recorder.attend(layer, scoring, output_map, *operands)
+            return layer.result(output.transpose(1, 2).contiguous())
 
         watch(replica, ids, positions, attend)
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from tq_cache.store.codecs import LayerCodecs
 from tq_cache.hf.layers import attention_layer, can_crop, exact_layer, held_tensors, is_recurrent
 from tq_cache.hf.padding import Padding
 from tq_cache.hf.token_log import TokenLog
 from tq_cache.presets import Preset
-from tq_cache.store.sequences import Store
+from tq_cache.store.codecs import LayerCodecs
+from tq_cache.store.sequences import SequenceStore
 
 
-class Contents:
+class CacheContents:
     """Starts empty.
 
     `windows` has the sliding window, or None, of each layer with keys and values of its own. Those
@@ -35,7 +35,7 @@ class Contents:
         self.compressed: dict[int | None, list[int]] = {}
         for number in codecs:
             self.compressed.setdefault(windows[number], []).append(number)
-        self.stores = {window: Store(codecs, preset, window) for window in self.compressed}
+        self.stores = {window: SequenceStore(codecs, preset, window) for window in self.compressed}
         self.layers = [
             attention_layer(usual, self.padding, windows[n])
             if n in windows
@@ -48,9 +48,9 @@ class Contents:
         self.log = TokenLog(0 if self.recurrent else reach)
         self._first_attention = self.layers[min(windows)]
         self.is_spoiled = False
-        """Whether an exception has left some layers changed and others not."""
+        """This is true once an exception has left some layers changed and others not."""
         self.was_cropped = False
-        """Whether there has been a crop since the last step."""
+        """This is true if there has been a crop since the last step."""
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +75,7 @@ class Contents:
         return keeps_past
 
     def can_crop(self, columns: int) -> bool:
-        """Whether every layer still holds what came before the last `columns`."""
+        """Returns whether every layer still holds what came before the last `columns`."""
         self.keeps_past()
         counts = self.padding.real_counts(columns, self.batch_size)
         return all(store.can_crop(counts) for store in self.stores.values()) and all(
@@ -83,7 +83,7 @@ class Contents:
         )
 
     def crop(self, columns: int) -> None:
-        """Ask `can_crop` first."""
+        """Removes the last `columns` from every layer. The caller must check `can_crop` first."""
         for layer in self._uncompressed():
             layer.crop(-columns)
         for store in self.stores.values():
@@ -92,7 +92,7 @@ class Contents:
         self.log.crop(columns)
 
     def select(self, rows: torch.Tensor) -> None:
-        """Keep the given rows, in that order; one may be named more than once."""
+        """Keeps the given rows, in that order; one may be named more than once."""
         parts: Sequence[Any] = *self.stores.values(), self.padding, self.log
         for part in parts:
             part.select(rows.tolist())

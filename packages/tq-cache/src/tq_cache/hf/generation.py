@@ -1,4 +1,4 @@
-"""Keep our cache when Phi-3's `generate` passes `original_max_position_embeddings`.
+"""Keeps our cache when Phi-3's `generate` passes `original_max_position_embeddings`.
 
 LongRoPE changes its frequencies there, so the model's `prepare_inputs_for_generation` drops the
 cache and the whole sequence runs again, into a new `DynamicCache`. It offers no way to choose that

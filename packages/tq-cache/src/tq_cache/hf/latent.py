@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tq_cache.hf.replica import replicate
-from tq_cache.hf.routing import Call, UnsupportedError
+from tq_cache.hf.routing import AttentionCall, UnsupportedError
 
 _TOLERANCE = 0.1
 """Leaves room for a projection that quantizes its input. A wrong layout is off by about one."""
@@ -22,16 +22,19 @@ class Expansion:
     keys: torch.Tensor
     values: torch.Tensor
     nbytes: int
-    """Zero where both are views of the model's own weight."""
+    """This is zero where both maps are views of the model's own weight."""
     projection_name: str
-    """Within the decoder. Holding the module itself would keep a replica of it alive."""
+    """This names the projection within the decoder.
+
+    Holding the module would keep a replica of it alive.
+    """
     response: torch.Tensor
 
     @classmethod
     def of(
-        cls, decoder: torch.nn.Module, call: Call, latent: torch.Tensor, rope: torch.Tensor
+        cls, decoder: torch.nn.Module, call: AttentionCall, latent: torch.Tensor, rope: torch.Tensor
     ) -> "Expansion":
-        """From a layer of `decoder` that cached `latent` and `rope`, and then made `call`."""
+        """Finds the maps of a layer that cached `latent` and `rope`, and then made `call`."""
         projection, size = call.module.kv_b_proj, latent.shape[-1]
         # Probed, because the weight may be quantized or have an adapter.
         matrix = projection(torch.eye(size, dtype=latent.dtype, device=latent.device))
@@ -56,13 +59,13 @@ class Expansion:
         return torch.equal(_response(projection, self.keys), self.response)
 
     def absorb(self, query: torch.Tensor) -> torch.Tensor:
-        """`[batch, heads, tokens, dim]` queries for keys made of the latent and RoPE key."""
+        """Maps `[batch, heads, tokens, dim]` queries to the latent and the RoPE key."""
         plain, rope = query.tensor_split([self.keys.shape[-1]], -1)
         absorbed = torch.einsum("bhtd,hld->bhtl", plain, self.keys.to(query.dtype))
         return torch.cat([absorbed.to(query.dtype), rope], -1)
 
     def expand(self, output: torch.Tensor) -> torch.Tensor:
-        """Attention over latents, `[batch, tokens, heads, latent]`, as attention over values."""
+        """Maps a result over latents, `[batch, tokens, heads, latent]`, to one over values."""
         return torch.einsum("bthl,hld->bthd", output, self.values.to(output.dtype)).contiguous()
 
 

@@ -47,7 +47,10 @@ class AttentionLayer(CacheLayerMixin):
 
 
 class _HybridLayer(LinearAttentionLayer, AttentionLayer):
-    """Attention beside a recurrence. transformers' own code keeps the recurrent state."""
+    """Stands for a layer with both attention and a recurrence.
+
+    transformers' own code keeps the recurrent state.
+    """
 
     is_compileable = False
     get_seq_length = AttentionLayer.get_seq_length
@@ -58,7 +61,7 @@ class _HybridLayer(LinearAttentionLayer, AttentionLayer):
 
 
 def attention_layer(usual: Any, padding: Padding, sliding_window: int | None) -> AttentionLayer:
-    """The stand-in for the layer that a `DynamicCache` would have."""
+    """Returns the stand-in for the layer that a `DynamicCache` would have."""
     if is_recurrent(usual):
         return _HybridLayer(padding, sliding_window, usual.number_of_states)
     return AttentionLayer(padding, sliding_window)
@@ -73,7 +76,7 @@ def is_recurrent(layer: Any) -> bool:
 
 
 def held_tensors(layer: Any) -> list[torch.Tensor]:
-    """An exact layer's keys and values, or a recurrent one's states."""
+    """Returns an exact layer's keys and values, or a recurrent one's states."""
     if is_recurrent(layer):
         history = getattr(layer, "recurrent_states_history", {}).values()
         groups = [layer.conv_states.values(), layer.recurrent_states.values(), *history]
@@ -83,7 +86,7 @@ def held_tensors(layer: Any) -> list[torch.Tensor]:
 
 
 def can_crop(layer: Any, columns: int, length: int) -> bool:
-    """Whether an exact or recurrent layer that was fed `length` columns can undo the last ones.
+    """Returns whether an exact or recurrent layer can undo the last `columns` of `length`.
 
     Its own `crop` does not always check.
     """

@@ -14,7 +14,7 @@ from transformers.masking_utils import (
 def make_mask(
     mask_function: Any = causal_mask_function, local_size: int | None = None, **arguments: Any
 ) -> torch.Tensor | None:
-    """None if causal. For a sliding window, an empty tensor as wide as the window.
+    """Returns None for a causal mask, and for a sliding window an empty tensor of that width.
 
     Models slice and move their masks, which leaves that width alone. Any other rule is spelled out,
     as bool `[batch, 1, new tokens, all tokens]`.
@@ -32,18 +32,21 @@ def is_spelled_out(mask: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
 
 
 def sliding_window(mask: torch.Tensor | None) -> int | None:
-    """Of a mask that is not spelled out."""
+    """Returns the window of a mask that `make_mask` did not spell out."""
     return None if mask is None else mask.shape[-1]
 
 
 def causal_band(queries: int, keys: int, width: int, device: torch.device) -> torch.Tensor:
-    """bool `[queries, keys]`, where the queries are the last keys and each sees `width` of them."""
+    """Returns a `[queries, keys]` mask.
+
+    The queries are the last keys, and each sees `width` keys.
+    """
     everything = torch.ones(queries, keys, dtype=torch.bool, device=device)
     return everything.tril_(keys - queries).triu_(keys - queries - width + 1)
 
 
 def _same(a: Any, b: Any) -> bool:
-    """Whether two closures have the same code and equal contents."""
+    """Returns whether two closures have the same code and equal contents."""
     if isinstance(a, FunctionType) and isinstance(b, FunctionType):
         contents = (tuple(cell.cell_contents for cell in f.__closure__ or ()) for f in (a, b))
         return a.__code__ is b.__code__ and _same(*contents)

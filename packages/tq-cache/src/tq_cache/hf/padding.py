@@ -8,19 +8,19 @@ from tq_cache.hf.routing import UnsupportedError
 
 
 class Padding:
-    """How many columns transformers has fed in, and which of them were real tokens."""
+    """Tracks how many columns transformers has fed in, and which of them were real tokens."""
 
     def __init__(self) -> None:
         self.length = 0
         self.real: torch.Tensor | None = None
-        """bool `[batch, length]` on the CPU; None while there has been no padding."""
+        """This is bool `[batch, length]` on the CPU, or None while there has been no padding."""
 
     @property
     def nbytes(self) -> int:
         return 0 if self.real is None else self.real.nbytes
 
     def extended(self, mask: Any, batch: int, tokens: int) -> torch.Tensor | None:
-        """What `real` becomes after a step with this attention mask."""
+        """Returns what `real` becomes after a step with this attention mask."""
         if mask is None:
             if self.real is None:
                 return None
@@ -39,13 +39,13 @@ class Padding:
         return None if real.all() else real
 
     def real_counts(self, columns: int, batch: int) -> list[int]:
-        """How many real tokens each row has in its last `columns`."""
+        """Returns how many real tokens each row has in its last `columns`."""
         if self.real is None:
             return [columns] * batch
         return self.real[:, self.length - columns :].sum(1).tolist()
 
     def columns_holding(self, tokens: int) -> int:
-        """The fewest last columns in which each row has `tokens` real ones, or all of its own."""
+        """Returns how many last columns give each row `tokens` real tokens, or all it has."""
         if self.real is None:
             return min(tokens, self.length)
         counts = self.real.flip(1).cumsum(1)

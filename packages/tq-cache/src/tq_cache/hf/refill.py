@@ -1,4 +1,4 @@
-"""Recompute the exact window after a long crop.
+"""Recomputes the exact window after a long crop.
 
 The ring buffer holds only the newest tokens, so a long crop leaves the last tokens that remain in
 the pages alone. The next query attends to those more than to any others. Running them through the
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tq_cache.hf.contents import Contents
+from tq_cache.hf.contents import CacheContents
 from tq_cache.hf.routing import cache_keyword
 from tq_cache.hf.survey import input_device
 
@@ -17,10 +17,10 @@ _ENOUGH_EXACT_TOKENS = 16
 """While this many of the newest tokens are still exact, recomputing them gains nothing."""
 
 _RECOMPUTED_TOKENS = 64
-"""Only the last of these stay exact. The others spare those from attending to a lost window."""
+"""Only the last of these stay exact. The earlier ones give those an exact window to attend to."""
 
 
-def refill_window(decoder: Any, cache: Any, contents: Contents, window: int) -> None:
+def refill_window(decoder: Any, cache: Any, contents: CacheContents, window: int) -> None:
     """Crops the last tokens of `cache`, whose contents are `contents`, and feeds them again.
 
     Does nothing if the window is intact enough, or the model or the log cannot go back.

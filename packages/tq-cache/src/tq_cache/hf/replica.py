@@ -8,7 +8,7 @@ import torch
 
 
 def replicate(module: torch.nn.Module) -> Any:
-    """A copy in evaluation mode that shares the module's weights, config and hooks.
+    """Returns a copy in evaluation mode that shares the module's weights, config and hooks.
 
     Rotary embeddings get buffers of their own, since dynamic and LongRoPE scaling rewrite them
     according to the positions of each call.

@@ -1,4 +1,4 @@
-"""Send a model's attention to us for one call, on one thread, without changing the model.
+"""Sends a model's attention to us for one call, on one thread, without changing the model.
 
 Our attention and mask functions are registered with transformers' public interfaces. But
 transformers chooses among those by a name in the model's config, which all threads share, and has
@@ -37,8 +37,8 @@ _UNSUPPORTED_ARGUMENTS = {
 }
 
 
-class Call(NamedTuple):
-    """What a layer asks of attention. Tensors are `[batch, heads, tokens, dim]`."""
+class AttentionCall(NamedTuple):
+    """Holds the arguments of one layer's attention. Tensors are `[batch, heads, tokens, dim]`."""
 
     module: Any
     query: torch.Tensor
@@ -51,11 +51,11 @@ class Call(NamedTuple):
     others: dict[str, Any]
 
 
-Attend = Callable[[Call], torch.Tensor]
+Attend = Callable[[AttentionCall], torch.Tensor]
 """Returns `[batch, tokens, heads, dim]`."""
 
 
-class Inputs(NamedTuple):
+class DecoderInputs(NamedTuple):
     """The arguments of one forward pass of the decoder."""
 
     batch: int
@@ -63,18 +63,18 @@ class Inputs(NamedTuple):
     attention_mask: Any
     position_ids: torch.Tensor | None
     input_ids: torch.Tensor | None
-    """None if the pass has any other input, such as embeddings or token types."""
+    """This is None if the pass has any other input, such as embeddings or token types."""
 
 
 class RoutedCache:
-    """What routing needs of a cache."""
+    """A cache implements this to have the model's attention routed to it."""
 
     def decoder_for(self, model: PreTrainedModel) -> PreTrainedModel:
-        """The decoder that this cache serves. `model` is being called with the cache."""
+        """Returns the decoder that this cache serves. `model` is being called with the cache."""
         raise NotImplementedError
 
     def step(
-        self, decoder: PreTrainedModel, inputs: Inputs
+        self, decoder: PreTrainedModel, inputs: DecoderInputs
     ) -> contextlib.AbstractContextManager[Attend]:
         """Spans one forward pass, and gives the attention function for it."""
         raise NotImplementedError
@@ -122,7 +122,9 @@ def _attention(
             raise UnsupportedError(feature)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     sinks = None if s_aux is None else s_aux.detach().float()
-    call = Call(module, query, key, value, attention_mask, scale, softcap or None, sinks, others)
+    call = AttentionCall(
+        module, query, key, value, attention_mask, scale, softcap or None, sinks, others
+    )
     return _route.attend(call), None
 
 
@@ -143,12 +145,15 @@ def routed(decoder: PreTrainedModel, attend: Attend) -> contextlib.AbstractConte
 
 
 def cache_keyword(model: torch.nn.Module) -> str:
-    """The name of the model's cache argument. transformers is renaming it, model by model."""
+    """Returns the name of the model's cache argument.
+
+    transformers is renaming it, model by model.
+    """
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def find_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Our cache, if it is among the arguments under any name."""
+    """Returns our cache, if it is among the arguments under any name."""
     for argument in *args, *kwargs.values():
         if isinstance(argument, RoutedCache):
             return argument
@@ -205,7 +210,7 @@ def _call_with_cache(
         return run()
 
 
-def _inputs(decoder: PreTrainedModel, given: dict[str, Any]) -> Inputs:
+def _inputs(decoder: PreTrainedModel, given: dict[str, Any]) -> DecoderInputs:
     mask = given.get("attention_mask")
     is_padding_mask = isinstance(mask, torch.Tensor) and mask.ndim == 2
     if not is_padding_mask and _route.config is decoder.config:
@@ -215,7 +220,7 @@ def _inputs(decoder: PreTrainedModel, given: dict[str, Any]) -> Inputs:
         raise ValueError("pass input_ids or inputs_embeds, with a batch axis")
     tensors = {name for name, value in given.items() if isinstance(value, torch.Tensor)}
     ids = given.get("input_ids") if tensors <= _TOKEN_INPUTS else None
-    return Inputs(tokens.shape[0], tokens.shape[1], mask, given.get("position_ids"), ids)
+    return DecoderInputs(tokens.shape[0], tokens.shape[1], mask, given.get("position_ids"), ids)
 
 
 @functools.cache

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from tq_cache.store.codecs import LayerCodecs
-from tq_cache.errors import UsageError
-from tq_cache.hf.contents import Contents
 from tq_cache.capture.identity import Identity
+from tq_cache.errors import UsageError
+from tq_cache.hf.contents import CacheContents
 from tq_cache.presets import OPTIONS, Preset
+from tq_cache.store.codecs import LayerCodecs
 from tq_cache.store.sequence_pools import pools_of
 from tq_core import Codec
 from tq_core.storage import FileFormat, StrPath
 
 _CODEC_TOLERANCE = 1e-3
-"""Well above float32's rounding, and well below the error of a 4-bit code."""
+"""This is well above float32's rounding, and well below the error of a 4-bit code."""
 
 
 class CacheFileError(UsageError):
@@ -28,7 +28,7 @@ _FORMAT = FileFormat("cache", version=1, error=CacheFileError)
 
 def write_cache(
     path: StrPath,
-    contents: Contents,
+    contents: CacheContents,
     preset: Preset,
     identity: Identity,
     codecs: Mapping[int, LayerCodecs],
@@ -70,7 +70,7 @@ class SavedCache:
 
     @property
     def identity(self) -> Identity:
-        """That of the cache's profile."""
+        """Returns the identity of the profile that the cache was made with."""
         return Identity(**self.header["model"])
 
     def check_model(self, model: Identity) -> None:
@@ -91,8 +91,8 @@ class SavedCache:
                     "cache.profile.save(path), and pass it to load as profile=path."
                 )
 
-    def restore(self, contents: Contents, devices: Mapping[int, torch.device]) -> None:
-        """Fill empty `contents`. `devices` has each layer's."""
+    def restore(self, contents: CacheContents, devices: Mapping[int, torch.device]) -> None:
+        """Fills empty `contents`. `devices` has each layer's."""
         if not (columns := self.header["columns"]):
             return
         try:
@@ -104,7 +104,7 @@ class SavedCache:
         contents.was_cropped = self.header["was_cropped"]
 
     def _restore_layers(
-        self, contents: Contents, devices: Mapping[int, torch.device], columns: int
+        self, contents: CacheContents, devices: Mapping[int, torch.device], columns: int
     ) -> None:
         def saved(number: int, name: str) -> torch.Tensor:
             return self.tensors[f"{number}.{name}"].to(devices[number])
@@ -138,7 +138,7 @@ def _fingerprints(codecs: Mapping[int, LayerCodecs]) -> dict[str, torch.Tensor]:
 
 
 def _fingerprint(codec: Codec) -> torch.Tensor:
-    """`[heads, dim]`: what fixed codes decode to. The matrices would often outweigh the pages."""
+    """Returns what fixed codes decode to. The codec's matrices would often outweigh the pages."""
     codes = [torch.arange(s.width, device="cpu") ** 2 // 3 % 2**s.bits for s in codec.segments]
     heads, count = len(codec.mean), sum(segment.scales for segment in codec.segments)
     scales = torch.full((heads, 1, count), 0.1, dtype=torch.float32, device="cpu")

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import pad
 
 from tq_cache.score.dense import attend_exactly
-from tq_cache.store.sequences import Store
+from tq_cache.store.sequences import SequenceStore
 from tq_kernels import Scoring
 
 _QUERY_BLOCK = 512
@@ -26,11 +26,14 @@ class ShortenedRow(NamedTuple):
     length: int
     tokens: slice
     window_starts: torch.Tensor
-    """For each new token, the position of the oldest token that it sees."""
+    """For each new token, this holds the position of the oldest token that it sees."""
 
 
 def shortened_rows(real: torch.Tensor, columns: int, sliding_window: int) -> list[ShortenedRow]:
-    """`real` is bool `[batch, all columns]`, of which the last `columns` are new."""
+    """Finds the rows whose window holds padding.
+
+    `real` is bool `[batch, all columns]`, and its last `columns` are new.
+    """
     totals, is_new = real.cumsum(1), real[:, -columns:]
     starts = pad(totals, (sliding_window, 0))[:, : real.shape[1]][:, -columns:]
     differs = is_new & (starts != (totals[:, -columns:] - sliding_window).clamp_min(0))
@@ -43,7 +46,7 @@ def shortened_rows(real: torch.Tensor, columns: int, sliding_window: int) -> lis
 
 
 def attend_shortened(
-    store: Store,
+    store: SequenceStore,
     layer: int,
     row: ShortenedRow,
     query: torch.Tensor,

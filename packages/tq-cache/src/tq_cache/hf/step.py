@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 import torch
 from torch.nn.functional import pad
 
-from tq_cache.score.dense import attend_exactly
 from tq_cache.hf.masks import causal_band, is_spelled_out
 from tq_cache.hf.padding import Padding
-from tq_cache.hf.routing import Call, UnsupportedError
+from tq_cache.hf.routing import AttentionCall, UnsupportedError
 from tq_cache.hf.sliding import ShortenedRow, attend_shortened, shortened_rows
-from tq_cache.hf.survey import Attention, Offers
-from tq_cache.store.sequences import Store
+from tq_cache.hf.survey import HfLayer, NewTokens
+from tq_cache.score.dense import attend_exactly
+from tq_cache.store.sequences import SequenceStore
 from tq_kernels import Scoring
 
 
@@ -28,13 +28,17 @@ class _NoGradient(torch.autograd.Function):
         raise UnsupportedError("gradients")
 
 
-class Step:
-    """`stores` are by sliding window. Layers in `exact` get their whole history from the model."""
+class ForwardStep:
+    """Runs the attention of one forward pass.
+
+    There is one store for each sliding window. Layers in `exact` get their whole history from the
+    model.
+    """
 
     def __init__(
         self,
-        layers: Sequence[Attention],
-        stores: Mapping[int | None, Store],
+        layers: Sequence[HfLayer],
+        stores: Mapping[int | None, SequenceStore],
         exact: Container[int],
         padding: Padding,
     ) -> None:
@@ -44,7 +48,7 @@ class Step:
         self._kept: torch.Tensor | None = None
         self._shortened: dict[int | None, list[ShortenedRow]] = {}
         self._batch = self._tokens = 0
-        self.offers: Offers = {}
+        self.new_tokens: NewTokens = {}
 
     def begin(self, batch: int, tokens: int, attention_mask: Any, keep_past: bool) -> None:
         self._batch, self._tokens, counts = batch, tokens, [tokens] * batch
@@ -56,17 +60,17 @@ class Step:
             if window and self._real is not None:
                 self._shortened[window] = shortened_rows(self._real, tokens, window)
 
-    def attend(self, call: Call) -> torch.Tensor:
+    def attend(self, call: AttentionCall) -> torch.Tensor:
         layer = next(self._pending, None)
-        if layer is None or layer.source not in self.offers:
+        if layer is None or layer.source not in self.new_tokens:
             raise UnsupportedError(
                 "a forward pass whose layers do not all write to it",
                 "pass it as cache= if the model takes that, and leave use_cache on",
             )
-        offer = layer.take(self.offers)
+        pair = layer.take(self.new_tokens)
         if layer.source in self._exact:
             return self._attend_exactly(call, layer)
-        if offer[0].shape[0] != self._batch or offer[0].shape[2] != self._tokens:
+        if pair[0].shape[0] != self._batch or pair[0].shape[2] != self._tokens:
             raise UnsupportedError("models that cache other tokens than they are given")
         query = call.query
         if absent := self._tokens - query.shape[2]:
@@ -74,11 +78,9 @@ class Step:
             query = pad(query, (0, 0, absent, 0))
         # Under autocast RoPE may leave queries and keys wider than values.
         dtype, device = call.value.dtype, layer.device
-        q, k, v = (
-            self._ragged(x.detach().to(device, dtype)) for x in layer.operands(query, *offer)
-        )
-        store = self._stores[layer.sliding_window]
-        if is_spelled_out(call.mask) and not self._is_usual(call.mask, layer.sliding_window):
+        q, k, v = (self._ragged(x.detach().to(device, dtype)) for x in layer.operands(query, *pair))
+        store = self._stores[layer.shape.sliding_window]
+        if is_spelled_out(call.mask) and not self._is_usual(call.mask, layer.shape.sliding_window):
             if self._padding.length:
                 raise UnsupportedError(
                     "tokens that see later ones, as an image's may, once it holds anything",
@@ -102,11 +104,11 @@ class Step:
         self._padding.real = self._real
 
     def _attend_stored(
-        self, call: Call, layer: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+        self, call: AttentionCall, layer: HfLayer, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
     ) -> torch.Tensor:
-        store, number = self._stores[layer.sliding_window], layer.source
+        store, number = self._stores[layer.shape.sliding_window], layer.source
         sinks = None if call.sink_logits is None else call.sink_logits.to(layer.device)
-        if not (rows := self._shortened.get(layer.sliding_window)):
+        if not (rows := self._shortened.get(layer.shape.sliding_window)):
             return store.attend(
                 number, q, k, v, call.scale, call.soft_cap, sinks, layer.is_last_reader
             )
@@ -119,13 +121,13 @@ class Step:
             store.write(number, k, v)
         return output
 
-    def _attend_exactly(self, call: Call, layer: Attention) -> torch.Tensor:
-        visible = self._visible(call, layer.sliding_window)
+    def _attend_exactly(self, call: AttentionCall, layer: HfLayer) -> torch.Tensor:
+        visible = self._visible(call, layer.shape.sliding_window)
         scoring = Scoring(call.scale, None, call.soft_cap, call.sink_logits)
         return attend_exactly(call.query, call.key, call.value, visible, scoring)
 
-    def _visible(self, call: Call, sliding_window: int | None) -> torch.Tensor:
-        """Which of the call's keys each query sees. Padding sees itself, lest it see nothing."""
+    def _visible(self, call: AttentionCall, sliding_window: int | None) -> torch.Tensor:
+        """Returns which keys each query sees. Padding sees itself, since an empty row gives NaN."""
         queries, keys, device = call.query.shape[2], call.key.shape[2], call.key.device
         if is_spelled_out(call.mask):
             visible = call.mask[..., -keys:]
@@ -140,7 +142,7 @@ class Step:
         return band if self._real is None else band & self._real[:, None, None, -keys:].to(device)
 
     def _is_usual(self, mask: torch.Tensor, sliding_window: int | None) -> bool:
-        """Whether a mask says only what the kernels do anyway, as for text beside no image."""
+        """Returns whether a mask says only what the kernels do anyway, as for plain text."""
         queries, keys = mask.shape[-2:]
         return bool((mask == self._usual_mask(queries, keys, sliding_window, mask.device)).all())
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from tq_cache.hf.routing import Inputs
+from tq_cache.hf.routing import DecoderInputs
 
 
 class TokenLog:
@@ -26,7 +26,7 @@ class TokenLog:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in (self.ids, self.positions) if x is not None)
 
-    def append(self, inputs: Inputs, keep_past: bool) -> None:
+    def append(self, inputs: DecoderInputs, keep_past: bool) -> None:
         ids, positions = inputs.input_ids, inputs.position_ids
         if ids is None or not self._max_columns or (positions is not None and positions.ndim != 2):
             self.ids = self.positions = None

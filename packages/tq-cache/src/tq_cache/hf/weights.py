@@ -26,7 +26,7 @@ def decoder_identity(decoder: Any) -> Identity:
 
 
 def weight_addresses(decoder: torch.nn.Module) -> list[int]:
-    """These change when the model moves, though its identity does not."""
+    """Returns the weights' addresses, which tell when a model has moved to another device."""
     return [weight.data_ptr() for weight in _plain(decoder.parameters())]
 
 
@@ -38,7 +38,7 @@ def _packed_weights(decoder: torch.nn.Module) -> Iterator[torch.Tensor]:
 
 
 def _saved_buffers(decoder: torch.nn.Module) -> Iterator[torch.Tensor]:
-    """The other buffers that a checkpoint sets, such as a router's bias."""
+    """Yields the other buffers that a checkpoint sets, such as a router's bias."""
     for module in decoder.modules():
         if not hasattr(module, "in_features"):
             for name, buffer in module.named_buffers(recurse=False):
@@ -56,7 +56,7 @@ def _offloaded_weights(decoder: torch.nn.Module) -> Iterator[torch.Tensor]:
 
 
 def _adapter_states(decoder: torch.nn.Module) -> Iterator[tuple[Any, ...]]:
-    """For each of PEFT's layers, the adapters that apply and their strengths."""
+    """Yields, for each of PEFT's layers, the adapters that apply and their strengths."""
     layers: Iterable[Any] = decoder.modules()
     for layer in layers:
         if hasattr(layer, "adapter_layer_names"):

@@ -13,7 +13,7 @@ def attend_exactly(
     visible: torch.Tensor,
     scoring: Scoring,
 ) -> torch.Tensor:
-    """From `[batch, heads, tokens, dim]` tensors to `[batch, tokens, heads, dim]`.
+    """Takes `[batch, heads, tokens, dim]` tensors, and returns `[batch, tokens, heads, dim]`.
 
     The bool mask `visible` says which keys each query sees, in place of `scoring`'s window.
     """

@@ -1,4 +1,4 @@
-"""Spend a mean number of bits where errors cost most."""
+"""Spends a mean number of bits where errors cost most."""
 
 import heapq
 import math
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tq_kernels.layout import FIELDS
 
 _ERROR = {1: 0.85, 2: 0.133, 3: 0.036, 4: 0.0096}
-"""By bits: the squared error of the unbiased quantizer, relative to its input.
+"""For each width, this is the squared error of the unbiased quantizer, relative to its input.
 
 One bit is charged more than its 0.571, because it gains less from feedback than the others do.
 """

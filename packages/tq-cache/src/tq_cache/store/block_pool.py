@@ -1,6 +1,6 @@
-"""How layers share a pool of equal blocks, as vLLM's are. Only arithmetic, so it needs no engine.
+"""Plans how layers share a pool of equal blocks, such as vLLM's. It needs no engine.
 
-Layers that keep the same tokens are of one *kind*. A kind is dealt into *groups*. A block belongs
+Layers that keep the same tokens are of one *kind*. A kind is split into *groups*. A block belongs
 to one group at a time, and holds some tokens of each layer in it. So a block is as large as the
 widest group, and whatever the others leave of it is lost.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tq_kernels import PAGE_TOKENS
 
 RECENT_BLOCK_TOKENS = (64, 32, 16, 8)
-"""The choices for a block of exact tokens. Smaller ones would make block tables too wide."""
+"""A block of exact tokens has one of these sizes. Smaller ones would make block tables too wide."""
 
 OFFLOAD_BLOCK_TOKENS = 256
 """With offloading, every block has room for the sinks. At this size they add a few percent."""
@@ -23,17 +23,17 @@ _GROUP_COST = 0.01
 _STATE_SLACK = 0.03
 
 
-class Kind(NamedTuple):
+class LayerKind(NamedTuple):
     layer_bytes: Sequence[int]
-    """What each layer takes of a block."""
+    """Each layer takes this many bytes of a block."""
     blocks: int
-    """The most blocks that one request holds in each group."""
+    """One request holds at most this many blocks in each group."""
 
 
-class Pool(NamedTuple):
+class PoolPlan(NamedTuple):
     block_bytes: int
     groups: tuple[int, ...]
-    """For each kind, a count `n`. Group `i` has its layers `[i::n]`."""
+    """This counts each kind's groups. Of `n` groups, group `i` has the layers `[i::n]`."""
     request_bytes: int
 
     @property
@@ -41,17 +41,17 @@ class Pool(NamedTuple):
         return self.request_bytes * (1 + _GROUP_COST * sum(self.groups))
 
 
-def plan_pool(kinds: Sequence[Kind]) -> Pool:
-    """The cheapest way to deal `kinds` into groups."""
+def plan_pool(kinds: Sequence[LayerKind]) -> PoolPlan:
+    """Returns the cheapest division of each kind's layers into groups."""
     widths = [
         [max(sum(sizes[i::n]) for i in range(n)) for n in range(1, len(sizes) + 1)]
         for sizes, _ in kinds
     ]
 
-    def within(limit: int) -> Pool:
+    def within(limit: int) -> PoolPlan:
         groups = [next(n for n, width in enumerate(own, 1) if width <= limit) for own in widths]
         blocks = sum(n * kind.blocks for n, kind in zip(groups, kinds, strict=True))
-        return Pool(limit, tuple(groups), blocks * limit)
+        return PoolPlan(limit, tuple(groups), blocks * limit)
 
     least = max(own[-1] for own in widths)
     limits = sorted({width for own in widths for width in own if width >= least})
@@ -59,13 +59,13 @@ def plan_pool(kinds: Sequence[Kind]) -> Pool:
 
 
 def block_tokens(token_bytes: int, state_bytes: int) -> int:
-    """The tokens in a block of pages: enough to fill one that holds a layer's recurrent state."""
+    """Returns the tokens of a block, whose pages must fill as many bytes as a recurrent state."""
     pages = math.ceil((1 - _STATE_SLACK) * state_bytes / (PAGE_TOKENS * token_bytes))
     return PAGE_TOKENS * max(1, pages)
 
 
 def recent_blocks(reach: int, size: int, steps: int, step_tokens: int, max_tokens: int) -> int:
-    """The most blocks of `size` that keep the last `reach` tokens before and after each step.
+    """Bounds the blocks of `size` that keep the last `reach` tokens before and after each step.
 
     Up to `steps` are in flight, with `step_tokens` in all, and a request ends at `max_tokens`.
     """
@@ -75,5 +75,8 @@ def recent_blocks(reach: int, size: int, steps: int, step_tokens: int, max_token
 
 
 def sink_blocks(sinks: int, size: int) -> tuple[int, int]:
-    """How many leading blocks of `size` hold sinks, and the slots in each. Neither is zero."""
+    """Returns how many leading blocks of `size` hold sinks, and the slots in each.
+
+    Neither is zero.
+    """
     return max(1, math.ceil(sinks / size)), max(1, min(sinks, size))

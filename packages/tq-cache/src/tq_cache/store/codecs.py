@@ -1,4 +1,4 @@
-"""From a profile and a preset to each layer's codecs."""
+"""Fits each layer's codecs to a profile and a preset."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tq_cache.store.allocation import allocate_bits
+from tq_cache.capture.profile import LayerStatistics, Profile
 from tq_cache.errors import UsageError
 from tq_cache.presets import Preset
-from tq_cache.capture.profile import LayerStatistics, Profile
+from tq_cache.store.allocation import allocate_bits
 from tq_core import Codec, Segment, ShapedCodec, Statistics, fit_codec
 from tq_core.baselines import GroupCodec, ProdCodec
 from tq_kernels import LayerCache, PageLayout
@@ -18,7 +18,7 @@ from tq_kernels.layout import WIDTH_MULTIPLE
 
 _KEYS, _VALUES = range(2)
 _Side = tuple[int, int]
-"""A layer's number, and keys or values."""
+"""Names one side of a layer: its number, then `_KEYS` or `_VALUES`."""
 
 
 class LayerCodecs(NamedTuple):
@@ -34,7 +34,7 @@ class LayerCodecs(NamedTuple):
 
     @property
     def token_dim(self) -> int:
-        """The elements of one exact token in one KV head."""
+        """Returns the elements of one exact token in one KV head."""
         return self.keys.dim + (0 if self.latent else self.values.dim)
 
     @property
@@ -57,7 +57,7 @@ def fit_codecs(
     shard: Mapping[int, slice] | None = None,
     sliding: Collection[int] = (),
 ) -> dict[int, LayerCodecs]:
-    """By layer number, on the CPU, without the skipped layers.
+    """Returns CPU codecs by layer number, for all but the skipped layers.
 
     `latent` says that the profile is of MLA, where the RoPE key counts as the keys and the latent
     as the values. `shard` names the layers to fit, with their heads; bits are still shared out over
@@ -114,7 +114,7 @@ def check_head_sizes(key_dim: int, value_dim: int) -> None:
 
 
 def _latent_sides(layer: LayerStatistics) -> LayerStatistics:
-    """The RoPE key, and the latent, whose errors are felt both in a key and in a value."""
+    """Splits MLA into the RoPE key and the latent, whose error counts in keys and in values."""
     keys, values = layer
     lead, rope = slice(values.mean.shape[1]), slice(values.mean.shape[1], None)
     return LayerStatistics(

@@ -1,4 +1,4 @@
-"""Where a `Store` puts each sequence in its pools, and how the pools change size.
+"""Places a `SequenceStore`'s sequences in its pools, and resizes the pools.
 
 Page `p` of sequence `s` is block `p * sequences + s`, so that growing appends. Once a sequence has
 more pages than the pool has room for, `p` wraps around. Each sequence has one block of `sinks`, and
@@ -39,7 +39,10 @@ def pools_of(layer: LayerCache) -> dict[str, torch.Tensor]:
 def new_layer(
     codecs: LayerCodecs, like: torch.Tensor, sequences: int, pages: int, ring: int, sinks: int
 ) -> LayerCache:
-    """Empty pools with the dtype and device of `like`. The last three sizes are per sequence."""
+    """Returns empty pools with the dtype and device of `like`.
+
+    The last three sizes are per sequence.
+    """
     heads, dim = len(codecs.keys.mean), codecs.token_dim
     return codecs.to(like.device).over(
         _unused(like, pages * sequences, heads, codecs.layout.page_bytes, dtype=torch.uint8),
@@ -50,7 +53,7 @@ def new_layer(
 
 
 def resized(layer: LayerCache, lengths: Sequence[int], pages: int, ring: int) -> LayerCache:
-    """The layer with pools of other sizes. Each sequence keeps its newest tokens."""
+    """Returns the layer with pools of other sizes. Each sequence keeps its newest tokens."""
     changed: dict[str, Any] = {}
     if layer.pages.shape[0] != pages * len(lengths):
         changed["pages"] = _unused(layer.pages, pages * len(lengths), *layer.pages.shape[1:])
@@ -64,7 +67,7 @@ def resized(layer: LayerCache, lengths: Sequence[int], pages: int, ring: int) ->
 
 
 def selected(layer: LayerCache, sequences: Sequence[int]) -> LayerCache:
-    """A copy of the given sequences, in that order."""
+    """Returns a copy of the given sequences, in that order."""
     index = torch.tensor(sequences, dtype=torch.long, device=layer.pages.device)
     pools: dict[str, Any] = {
         name: pool.unflatten(0, (-1, len(layer.recent))).index_select(1, index).flatten(0, 1)
@@ -91,7 +94,7 @@ def check_extents(layer: LayerCache, extents: Extents) -> None:
 
 
 def copy_tokens(source: LayerCache, target: LayerCache, extents: Extents) -> None:
-    """Between layers with pools of the same sizes, whose codecs may differ."""
+    """Copies the tokens between layers with pools of the same sizes, whose codecs may differ."""
     lengths, device = extents["lengths"], source.pages.device
     size, pages = len(lengths), len(source.pages) // len(lengths)
     whole = make_batch([0] * size, lengths, extents["ring_starts"], pages, device)
@@ -124,14 +127,14 @@ def make_batch(
 
 
 def _unused(like: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Filled with NaN, so that a saved cache holds none of the process's earlier memory."""
+    """Returns a pool full of NaN, so that a saved cache holds none of the process's old memory."""
     pool = like.new_empty(shape, dtype=dtype)
     pool.view(torch.uint8).fill_(255)
     return pool
 
 
 def _copy_newest(old: torch.Tensor, new: torch.Tensor, ends: Sequence[int]) -> None:
-    """Between ring buffers, `[slots, sequences, ...]`, into which `ends[s]` items have gone."""
+    """Copies between ring buffers, `[slots, sequences, ...]`, that have taken `ends[s]` items."""
     count = min(len(old), len(new))
     if max(ends) <= count:
         new[:count] = old[:count]

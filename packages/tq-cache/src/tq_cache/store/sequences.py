@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 import tq_kernels
-from tq_cache.store.codecs import LayerCodecs
+from tq_cache.layer import LayerShape
 from tq_cache.presets import Preset
+from tq_cache.store.codecs import LayerCodecs
 from tq_cache.store.sequence_pools import (
     Extents,
     check_extents,
@@ -34,22 +35,24 @@ _SPARE_SHARE = 32
 """Pages grow by at least one part in this many, so copying them takes linear time overall."""
 
 _MOST_SCALE_BYTES = 16
-"""Of one token in one KV head, in any preset."""
+"""In no preset do the scales of one token in one KV head take more bytes than this."""
 
 
 def _window_pages(sliding_window: int) -> int:
-    """One more than the tokens fill, since a window seldom starts where a page does."""
+    """Allows one page more than the tokens fill, since a window seldom starts with a page."""
     return pages_for(sliding_window + ROLLBACK_TOKENS) + 1
 
 
-def saves_memory(sliding_window: int, token_dim: int, preset: Preset) -> bool:
-    """Whether a full store is surely smaller than the window's earlier tokens in 16 bits."""
+def saves_memory(shape: LayerShape, preset: Preset) -> bool:
+    """Returns whether a full sliding window is surely smaller compressed than in 16 bits."""
+    sliding_window, token_dim = shape.sliding_window, shape.token_dim
+    assert sliding_window is not None
     coded = _window_pages(sliding_window) * PAGE_TOKENS * (token_dim // 2 + _MOST_SCALE_BYTES)
     exact = preset.window + ROLLBACK_TOKENS + max(1, preset.sinks)
     return coded < (sliding_window - 1 - exact) * 2 * token_dim
 
 
-class Store:
+class SequenceStore:
     """A step is `begin`, then `attend` for each layer, then `commit`.
 
     An abandoned step leaves every sequence as long as it was. With a `sliding_window` the pages
@@ -76,7 +79,7 @@ class Store:
 
     @property
     def nbytes(self) -> int:
-        """Pages with their spare room, and exact tokens. The codecs are shared and not counted."""
+        """Counts pages with their spare room, and exact tokens, but not the shared codecs."""
         return sum(
             pool.nbytes for layer in self.layers.values() for pool in pools_of(layer).values()
         )
@@ -89,7 +92,7 @@ class Store:
         return min(self._preset.window + rollback, self._pages * PAGE_TOKENS)
 
     def begin(self, counts: Sequence[int], keep_past: bool = False) -> None:
-        """Start a step that adds `counts[s]` tokens to sequence `s`.
+        """Starts a step that adds `counts[s]` tokens to sequence `s`.
 
         With `keep_past`, tokens that leave a sliding or exact window stay until the next `crop`.
         """
@@ -131,7 +134,9 @@ class Store:
         sink_logits: torch.Tensor | None = None,
         write: bool = True,
     ) -> torch.Tensor:
-        """Attend and `write`. Tensors are `[tokens, heads, dim]`, one sequence after another.
+        """Attends, and with `write` stores the tokens.
+
+        Tensors are `[tokens, heads, dim]`, one sequence after another.
 
         Where several layers read one cache, only the last may write.
         """
@@ -156,7 +161,7 @@ class Store:
         value: torch.Tensor,
         scoring: Scoring,
     ) -> torch.Tensor:
-        """Attention of one sequence's new tokens, with a `scoring` of its own. Writes nothing."""
+        """Attends for one sequence's new tokens, with its own `scoring`, and stores nothing."""
         counts = [count if s == sequence else 0 for s, count in enumerate(self._counts)]
         cache, batch = self._with_room(layer, key), self._batch(key.device, counts)
         return tq_kernels.attend(query, key, value, cache, batch, scoring)
@@ -164,13 +169,16 @@ class Store:
     def read(
         self, layer: int, sequence: int, low: int, high: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Cached keys and values as this step's `attend` sees them. Call it before `write`."""
+        """Returns keys and values as this step's `attend` sees them. It must precede `write`."""
         cache = self.layers[layer]
         batch = self._batch(cache.pages.device, self._counts)
         return tq_kernels.read(cache, batch, sequence, low, high)
 
     def write(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
-        """Store the step's tokens. Of a chunk that would wrap around the pages, only its end."""
+        """Stores the step's tokens.
+
+        Of a chunk that would wrap around the pages, only the end is kept.
+        """
         cache = self._with_room(layer, key)
         self._page_starts = self._next_page_starts
         spans = zip(self._counts, self._ends, self._page_starts, strict=True)
@@ -187,7 +195,7 @@ class Store:
         self._trim_ring()
 
     def has_exact_tail(self, tokens: int) -> bool:
-        """Whether the last `tokens` of every sequence are exact."""
+        """Returns whether the last `tokens` of every sequence are exact."""
         pairs = zip(self._ring_starts, self.lengths, strict=True)
         return all(
             first <= max(length - tokens, min(length, self._preset.sinks))
@@ -195,21 +203,21 @@ class Store:
         )
 
     def can_crop(self, counts: Sequence[int]) -> bool:
-        """Whether the pages hold all that the next query would see after such a `crop`."""
+        """Returns whether the pages hold all that the next query would see after such a `crop`."""
         return not self._sliding_window or all(
             length == count or first <= max(0, length - count - self._sliding_window + 1)
             for first, length, count in zip(self._page_starts, self.lengths, counts, strict=True)
         )
 
     def crop(self, counts: Sequence[int]) -> None:
-        """Forget the last `counts[s]` tokens of sequence `s`. Ask `can_crop` first."""
+        """Forgets the last `counts[s]` tokens of sequence `s`. Ask `can_crop` first."""
         self.lengths = [length - count for length, count in zip(self.lengths, counts, strict=True)]
         self._ring_starts = list(map(min, self._ring_starts, self.lengths))
         self._page_starts = list(map(min, self._page_starts, self.lengths))
         self._shrink()
 
     def select(self, sequences: Sequence[int]) -> None:
-        """Keep the given sequences, in that order; one may be named more than once."""
+        """Keeps the given sequences, in that order; one may be named more than once."""
         for number, layer in self.layers.items():
             self.layers[number] = selected(layer, sequences)
         self.lengths, self._ring_starts, self._page_starts = (
@@ -218,7 +226,7 @@ class Store:
         )
 
     def recode(self, codecs: Mapping[int, LayerCodecs]) -> None:
-        """Change to other codecs, between steps. Tokens in pages are decoded and encoded again."""
+        """Changes to other codecs, between steps. Tokens in pages are decoded and encoded again."""
         for number, layer in self.layers.items():
             old, new = (
                 self._with_room(number, layer.recent),
@@ -234,7 +242,7 @@ class Store:
         )
 
     def restore(self, extents: Extents, pools: Mapping[int, Sequence[torch.Tensor]]) -> None:
-        """Adopt another store's `extents`, and each layer's pages, recent tokens and sinks."""
+        """Adopts another store's `extents`, and each layer's pages, recent tokens and sinks."""
         self.lengths, self._ring_starts = extents["lengths"], extents["ring_starts"]
         self._page_starts = extents["page_starts"]
         for number, (pages, recent, sinks) in pools.items():
@@ -252,7 +260,7 @@ class Store:
         ]
 
     def _shrink(self) -> None:
-        """Give up what was kept only for a crop."""
+        """Gives up what was kept only for a crop."""
         if self._pages > self._most_pages or self._recorded:
             self._pages, self._recorded = min(self._pages, self._most_pages), 0
             self._page_starts = self._page_starts_at(self.lengths)
@@ -277,7 +285,7 @@ class Store:
         return new_layer(codecs, like, *sizes)
 
     def _batch(self, device: torch.device, counts: list[int]) -> Batch:
-        """The step, as if only each sequence's last `counts[s]` tokens were new."""
+        """Returns the step, as if only each sequence's last `counts[s]` tokens were new."""
         if (name := (device, tuple(counts))) not in self._batches:
             lengths = counts, self._ends, self._exact_starts
             self._batches[name] = make_batch(*lengths, self._pages, device)

@@ -1,4 +1,4 @@
-"""The bytes that vLLM reserves for one request, under each cache."""
+"""Works out the bytes that vLLM reserves for one request, under each cache."""
 
 import bisect
 import collections
@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from tq_cache import PRESETS, Preset, Profile, pool
-from tq_cache.store.codecs import check_head_sizes, fit_codecs
+from tq_cache import PRESETS, Preset, Profile
 from tq_cache.capture.identity import Identity
-from tq_cache.store.block_pool import Kind
 from tq_cache.capture.profile import LayerStatistics
+from tq_cache.layer import LayerShape
+from tq_cache.store import block_pool
+from tq_cache.store.block_pool import LayerKind
+from tq_cache.store.codecs import check_head_sizes, fit_codecs
 from tq_core import Segment, Statistics
-from tq_eval.planning.shapes import ELEMENT_BYTES, Attention, Shapes
+from tq_eval.planning.shapes import ELEMENT_BYTES, ModelShapes
 from tq_kernels import PAGE_TOKENS, PageLayout
 
 UNCOMPRESSED = {"bf16": ELEMENT_BYTES, "fp8": 1}
@@ -32,7 +34,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Planner:
-    shapes: Shapes
+    shapes: ModelShapes
     step_tokens: int
 
     def row(self, cache: str, memory: int, context: int, limit: int) -> Row:
@@ -53,53 +55,58 @@ class Planner:
             kinds = self._kinds(cache, tokens, PAGE_TOKENS)
             return sum(sum(kind.layer_bytes) * kind.blocks for kind in kinds)
         preset, layers = PRESETS[cache], self.shapes.attention
-        size = pool.block_tokens(
+        size = block_pool.block_tokens(
             sum(_token_bytes(layer, cache) for layer in layers),
             max((layer.state_bytes for layer in self.shapes.recurrent), default=0),
         )
-        exact = [layer.elements * ELEMENT_BYTES for layer in layers]
-        blocks, slots = pool.sink_blocks(preset.sinks, size)
-        kinds = [*self._kinds(cache, tokens, size), Kind([slots * n for n in exact], blocks)]
+        exact = [_token_elements(layer) * ELEMENT_BYTES for layer in layers]
+        blocks, slots = block_pool.sink_blocks(preset.sinks, size)
+        kinds = [*self._kinds(cache, tokens, size), LayerKind([slots * n for n in exact], blocks)]
 
-        def plan(recent: int) -> pool.Pool:
+        def plan(recent: int) -> block_pool.PoolPlan:
             in_flight = _STEPS_IN_FLIGHT, _STEPS_IN_FLIGHT * self.step_tokens
-            held = pool.recent_blocks(preset.window - 1, recent, *in_flight, tokens)
-            return pool.plan_pool([*kinds, Kind([recent * n for n in exact], held)])
+            held = block_pool.recent_blocks(preset.window - 1, recent, *in_flight, tokens)
+            return block_pool.plan_pool([*kinds, LayerKind([recent * n for n in exact], held)])
 
-        return min(map(plan, pool.RECENT_BLOCK_TOKENS), key=lambda x: x.cost).request_bytes
+        return min(map(plan, block_pool.RECENT_BLOCK_TOKENS), key=lambda x: x.cost).request_bytes
 
-    def _kinds(self, cache: str, tokens: int, size: int) -> list[Kind]:
-        """The layers' own memory, in blocks of `size` tokens."""
+    def _kinds(self, cache: str, tokens: int, size: int) -> list[LayerKind]:
+        """Returns the layers' own memory, in blocks of `size` tokens."""
         found = collections.defaultdict(list)
         for layer in self.shapes.attention:
-            blocks, window = math.ceil(tokens / size), layer.window
+            blocks, window = math.ceil(tokens / size), layer.sliding_window
             if window and window < tokens:
                 held = window - 1 + _STEPS_IN_FLIGHT * self.step_tokens
                 blocks = math.ceil(min(held, tokens) / size) + 1
             found["attention", blocks].append(size * _token_bytes(layer, cache))
         for state_bytes, copies in self.shapes.recurrent:
             found["recurrent", copies].append(state_bytes)
-        return [Kind(sizes, blocks) for (_, blocks), sizes in found.items()]
+        return [LayerKind(sizes, blocks) for (_, blocks), sizes in found.items()]
+
+
+def _token_elements(layer: LayerShape) -> int:
+    return layer.num_kv_heads * layer.token_dim
 
 
 @functools.cache
-def _token_bytes(layer: Attention, cache: str) -> int:
+def _token_bytes(layer: LayerShape, cache: str) -> int:
     if cache in UNCOMPRESSED:
-        return layer.elements * UNCOMPRESSED[cache]
+        return _token_elements(layer) * UNCOMPRESSED[cache]
     preset = PRESETS[cache]
     if preset.method != "shaped":
-        return layer.heads * _fitted_layout(layer, preset).token_bytes
-    check_head_sizes(layer.key_dim, layer.value_dim)
+        return layer.num_kv_heads * _fitted_layout(layer, preset).token_bytes
+    key_dim, value_dim = layer.stored_dims
+    check_head_sizes(key_dim, value_dim)
     # Calibration shares the bits out between layers and sides, and keeps their mean.
-    widest = PageLayout((Segment(layer.key_dim, 4),), (Segment(layer.value_dim, 4),))
-    spared = layer.elements * (4 - preset.bits) / 8
-    return math.ceil(layer.heads * widest.token_bytes - spared)
+    widest = PageLayout((Segment(key_dim, 4),), (Segment(value_dim, 4),))
+    spared = _token_elements(layer) * (4 - preset.bits) / 8
+    return math.ceil(layer.num_kv_heads * widest.token_bytes - spared)
 
 
-def _fitted_layout(layer: Attention, preset: Preset) -> PageLayout:
+def _fitted_layout(layer: LayerShape, preset: Preset) -> PageLayout:
     sides = [
         Statistics(torch.zeros(1, dim), torch.eye(dim)[None], torch.eye(dim)[None])
-        for dim in (layer.key_dim, layer.value_dim)
+        for dim in layer.stored_dims
     ]
     profile = Profile(Identity("", {}), {0: LayerStatistics(*sides)})
-    return fit_codecs(profile, preset, layer.latent)[0].layout
+    return fit_codecs(profile, preset, layer.is_mla)[0].layout

@@ -21,12 +21,12 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from tq_cache import Profile
 from tq_cache.capture.calibration import cached_profile
-from tq_cache.capture.recorder import Recorder, Site, output_projection
 from tq_cache.capture.identity import Identity
+from tq_cache.capture.recorder import OutputMap, Recorder, output_projection
 from tq_cache.capture.sample import calibration_sample
 from tq_core.precision import without_autocast
 from tq_vllm import host
-from tq_vllm.layers import Layer, recurrent_layers
+from tq_vllm.layers import VllmLayer, recurrent_layers
 from tq_vllm.ranks import Ranks
 
 
@@ -58,13 +58,15 @@ def model_identity(config: VllmConfig, model: torch.nn.Module, ranks: Ranks) -> 
     digests = ranks.gather(own.weights)
     if len(digests) == 1:
         return own
-    return ranks.share(replace(own, weights=hashlib.sha256("".join(digests).encode()).hexdigest()))
+    return ranks.broadcast(
+        replace(own, weights=hashlib.sha256("".join(digests).encode()).hexdigest())
+    )
 
 
 def find_profile(
-    runner: Any, layers: dict[int, Layer], identity: Identity, ranks: Ranks, path: str | None
+    runner: Any, layers: dict[int, VllmLayer], identity: Identity, ranks: Ranks, path: str | None
 ) -> tuple[Profile, str]:
-    """The whole model's profile, and where it came from."""
+    """Returns the whole model's profile, and where it came from."""
     if path is not None:
         return Profile.load(path, identity), f"read from {path}"
     model_config = runner.model_config
@@ -80,7 +82,7 @@ def find_profile(
 
 def _run(
     runner: Any,
-    layers: dict[int, Layer],
+    layers: dict[int, VllmLayer],
     ids: torch.Tensor,
     positions: torch.Tensor,
     recorder: Recorder,
@@ -128,16 +130,14 @@ def _inputs(runner: Any, ids: torch.Tensor, positions: torch.Tensor) -> dict[str
 
 
 @contextlib.contextmanager
-def _recording(layer: Layer, owner: Any, recorder: Recorder) -> Iterator[None]:
+def _recording(layer: VllmLayer, owner: Any, recorder: Recorder) -> Iterator[None]:
     """The recorder takes the place of the layer's backend, whichever that is."""
     projection = output_projection(owner)
     projection = getattr(projection, "base_layer", projection)
     if isinstance(projection, LinearBase):
         # Its `forward` would add up every rank's heads.
         projection = functools.partial(projection.quant_method.apply, projection)
-    expansion = layer.module.W_UV if layer.is_mla else None
-    source = layer.source.number if layer.source else None
-    site = Site(layer.number, layer.scoring, projection, expansion, source)
+    output_map = OutputMap(projection, layer.module.W_UV if layer.shape.is_mla else None)
 
     def record(
         query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
@@ -146,7 +146,8 @@ def _recording(layer: Layer, owner: Any, recorder: Recorder) -> Iterator[None]:
         with layer.absorbed(query, output) as (query, output):
             # The recorder takes `[2, heads, tokens, dim]`, for the two sequences of a pass.
             inputs = (x.unflatten(0, (2, -1)).transpose(1, 2) for x in (query, key, value))
-            output.copy_(recorder.attend(site, *inputs).transpose(1, 2).flatten(0, 1))
+            result = recorder.attend(layer, layer.scoring, output_map, *inputs)
+            output.copy_(result.transpose(1, 2).flatten(0, 1))
 
     with host.replace_attention(layer.module, record):
         yield

@@ -7,7 +7,7 @@ import torch
 from vllm.v1.attention.backend import AttentionCGSupport
 
 from tq_cache import UsageError
-from tq_cache.score.prefill import Ragged, plain_engine
+from tq_cache.score.prefill import RaggedLengths, reference_engine
 from tq_kernels import Scoring
 from tq_vllm.score.base import BaseBackend, BaseImpl
 from tq_vllm.score.metadata import Builder, Metadata
@@ -71,8 +71,8 @@ class DenseImpl(BaseImpl):
         end = len(keys) - len(query)
         for queries in query.float().split(256):
             end += len(queries)
-            ragged = Ragged((len(queries),), (end,), causal=True)
-            output, lse = plain_engine(queries, keys[:end], values[:end], ragged, scoring)
+            ragged = RaggedLengths((len(queries),), (end,), causal=True)
+            output, lse = reference_engine(queries, keys[:end], values[:end], ragged, scoring)
             if self.sinks is not None:
                 output *= (lse - self.sinks).sigmoid()[..., None]
             outputs.append(output)

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from tq_vllm import host
-from tq_vllm.layers import Layer
+from tq_vllm.layers import VllmLayer
 from tq_vllm.score.backend import TurboQuantBackend
 from tq_vllm.score.base import PooledBackend
 from tq_vllm.score.metadata import RecentBuilder
@@ -37,7 +37,9 @@ class _Companion(AttentionLayerBase):
         return self.config
 
 
-def request_pools(config: VllmConfig, layer: Layer, specs: PoolSpecs, shadow: bool) -> PoolNames:
+def request_pools(
+    config: VllmConfig, layer: VllmLayer, specs: PoolSpecs, shadow: bool
+) -> PoolNames:
     """Has vLLM allocate a layer's pools, and returns the names of the layers that own them.
 
     With `shadow` the layer keeps its uncompressed cache, so a companion owns the pages too.

@@ -10,10 +10,10 @@ import torch
 from vllm.config import VllmConfig
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from tq_cache.score.prefill import Engine, Pair, Prefill, Ragged, check_engine
+from tq_cache.score.prefill import Pair, Prefill, PrefillEngine, RaggedLengths, check_engine
 from tq_kernels import Scoring
 from tq_vllm.checks import prefill_engine, unsupported
-from tq_vllm.layers import Layer
+from tq_vllm.layers import VllmLayer
 from tq_vllm.log import logger
 from tq_vllm.options import read_options
 
@@ -38,7 +38,12 @@ class FlashAttention:
         self._starts = functools.lru_cache(lambda n: async_tensor_h2d(_starts(n), device))
 
     def __call__(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, ragged: Ragged, scoring: Scoring
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        ragged: RaggedLengths,
+        scoring: Scoring,
     ) -> Pair:
         dim, window = v.shape[-1], scoring.sliding_window
         if dim < k.shape[-1] and (self._version == 2 or (k.shape[-1], dim) != (192, 128)):
@@ -75,7 +80,12 @@ class FlashInfer:
         )
 
     def __call__(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, ragged: Ragged, scoring: Scoring
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        ragged: RaggedLengths,
+        scoring: Scoring,
     ) -> Pair:
         settings = {
             "num_qo_heads": q.shape[1],
@@ -100,14 +110,14 @@ class FlashInfer:
         return self._plans[plan][0].run(q, k, v, return_lse=True, lse_base="ln", lse_layout="NH")
 
 
-ENGINES: dict[str, Callable[[torch.device], Engine]] = {
+ENGINES: dict[str, Callable[[torch.device], PrefillEngine]] = {
     "FlashAttention": FlashAttention,
     "FlashInfer": FlashInfer,
 }
 
 
 def choose_prefills(
-    config: VllmConfig, layers: Collection[Layer], device: torch.device
+    config: VllmConfig, layers: Collection[VllmLayer], device: torch.device
 ) -> tuple[dict[int, Prefill], str]:
     """Returns the prefill of each layer that uses an engine, and the engine's name.
 
@@ -136,10 +146,10 @@ def choose_prefills(
     return {layer.number: Prefill(engine, layer.scoring, layer.expand) for layer in layers}, name
 
 
-def _one_of_each_kind(layers: Iterable[Layer], device: torch.device) -> Iterable[Layer]:
+def _one_of_each_kind(layers: Iterable[VllmLayer], device: torch.device) -> Iterable[VllmLayer]:
     """Keeps one layer for each shape, dtype, window and cap, which is all that the check reads."""
 
-    def kind(layer: Layer) -> object:
+    def kind(layer: VllmLayer) -> object:
         query, key, value = layer.blank_token(device)
         tensors = [(x.shape, x.dtype) for x in (query, *layer.expand(key, value))]
         return (*tensors, layer.scoring.sliding_window, layer.scoring.soft_cap)

@@ -14,8 +14,9 @@ from vllm.v1.attention.backend import (
     max_decode_query_len,
 )
 
+from tq_cache.layer import LayerShape
 from tq_cache.score.prefill import Chunks
-from tq_cache.score.prefill_cost import AttentionShape, first_for_engine
+from tq_cache.score.prefill_cost import first_for_engine
 from tq_kernels import PAGE_TOKENS, Batch
 from tq_vllm.options import read_options
 from tq_vllm.store.pools import PageGrid
@@ -35,7 +36,7 @@ class StepSplit(NamedTuple):
     on_codes: list[SubBatch]
     on_engine: tuple[slice, Chunks] | None
     prefills: list[SubBatch]
-    """Both kinds of prefill, whose tokens are stored before any request attends."""
+    """These are the prefills of both kinds, whose tokens are stored before any request attends."""
 
 
 @dataclass(eq=False)
@@ -55,17 +56,13 @@ class Metadata:
     def num_actual_tokens(self) -> int:
         return self.common.num_actual_tokens
 
-    def split(
-        self, recent: "Metadata", sinks: "Metadata", shape: AttentionShape | None
-    ) -> StepSplit:
+    def split(self, recent: "Metadata", sinks: "Metadata", shape: LayerShape | None) -> StepSplit:
         """Layers that are alike share the result. `shape` is None without a prefill engine."""
         if (recent, sinks, shape) not in self._splits:
             self._splits[recent, sinks, shape] = self._split(recent, sinks, shape)
         return self._splits[recent, sinks, shape]
 
-    def _split(
-        self, recent: "Metadata", sinks: "Metadata", shape: AttentionShape | None
-    ) -> StepSplit:
+    def _split(self, recent: "Metadata", sinks: "Metadata", shape: LayerShape | None) -> StepSplit:
         common, exact_starts = self.common, recent.exact_starts
         assert exact_starts is not None
         num_reqs = common.num_reqs

@@ -7,11 +7,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from vllm.forward_context import ForwardContext, get_forward_context
 
 import tq_kernels
-from tq_cache.store.codecs import LayerCodecs
 from tq_cache.score.prefill import SLAB_TOKENS, Prefill
+from tq_cache.store.codecs import LayerCodecs
 from tq_kernels import ForwardPass, LayerCache
 from tq_kernels.paged import QUEUE_BYTES
-from tq_vllm.layers import Layer
+from tq_vllm.layers import VllmLayer
 from tq_vllm.score.metadata import SubBatch
 from tq_vllm.store.pools import PoolNames, view_pools
 
@@ -20,7 +20,7 @@ _PASS_KEY = "turboquant"
 
 @dataclass(eq=False)
 class _SharedPass:
-    """What the compressed layers of one forward pass share. It lives in vLLM's forward context."""
+    """The compressed layers of one forward pass share this. It lives in vLLM's forward context."""
 
     kernels: ForwardPass
     layers_left: int
@@ -28,9 +28,12 @@ class _SharedPass:
 
 @dataclass(eq=False)
 class CompressedLayer:
-    """What a layer keeps between steps. `codecs` and `pools` are those of the cache it reads."""
+    """Holds what a layer keeps between steps.
 
-    layer: Layer
+    `codecs` and `pools` are those of the cache it reads.
+    """
+
+    layer: VllmLayer
     codecs: LayerCodecs
     pools: PoolNames
     num_sinks: int
@@ -38,7 +41,7 @@ class CompressedLayer:
     clears_null_block: bool
     """Tokens with no block are written to block 0. To another backend those bytes may be NaN."""
     num_layers: int
-    """How many compressed layers a forward pass runs on this rank."""
+    """A forward pass runs this many compressed layers on this rank."""
     max_num_seqs: int
     max_num_tokens: int
     _caches: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
@@ -68,7 +71,7 @@ class CompressedLayer:
         # The encoder's queue holds one layer's chunk, or many layers' decodes.
         chunk = tokens * key.shape[1] * self.codecs.token_dim * key.itemsize
         needed += max(chunk, min(QUEUE_BYTES, self.num_layers * chunk))
-        if self.layer.is_mla:
+        if self.layer.shape.is_mla:
             # The joined key, the absorbed queries, and the attention over the latents.
             needed += chunk + 2 * queries.nbytes
         query.new_empty(needed, dtype=torch.uint8)
@@ -84,7 +87,7 @@ class LayerStep:
         self._compressed, self._context = compressed, context
         self._shared: _SharedPass = context.additional_kwargs[_PASS_KEY]
         self._cache = compressed.cache(context)
-        self._owns_cache = layer.source is None
+        self._owns_cache = layer.owns_cache
         pages, recent, sinks = (context.attn_metadata[name] for name in compressed.pools)
         self.split = pages.split(recent, sinks, layer.shape if compressed.prefill else None)
 

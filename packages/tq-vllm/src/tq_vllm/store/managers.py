@@ -1,4 +1,4 @@
-"""How vLLM's scheduler allocates pages and exact tokens, all from one block pool."""
+"""These managers let vLLM's scheduler allocate pages and exact tokens from one block pool."""
 
 import sys
 from collections import defaultdict, deque

@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import (
 )
 
 from tq_cache import UsageError
-from tq_cache.store.block_pool import RECENT_BLOCK_TOKENS, Kind, Pool, plan_pool
+from tq_cache.store.block_pool import RECENT_BLOCK_TOKENS, LayerKind, PoolPlan, plan_pool
 from tq_vllm.log import logger
 from tq_vllm.options import read_options
 from tq_vllm.store.managers import PagesManager, RecentManager, SlidingPagesManager
@@ -25,7 +25,7 @@ Layers = dict[str, KVCacheLayerConfig]
 _PAGE_MANAGERS = {FullAttentionManager: PagesManager, SlidingWindowManager: SlidingPagesManager}
 
 
-class Planner(DefaultKVCacheConfigBuilder):
+class KVCachePlanner(DefaultKVCacheConfigBuilder):
     """vLLM's own grouping makes a block as wide as the widest kind, which can undo the saving."""
 
     def get_kv_cache_groups(
@@ -59,7 +59,9 @@ def _kinds(layers: Layers) -> list[Layers]:
     return kinds
 
 
-def _plan(config: VllmConfig, kinds: list[Layers], recent: int) -> tuple[Pool, list[KVCacheGroup]]:
+def _plan(
+    config: VllmConfig, kinds: list[Layers], recent: int
+) -> tuple[PoolPlan, list[KVCacheGroup]]:
     def resized(layer: KVCacheLayerConfig) -> KVCacheLayerConfig:
         if layer.manager_cls is not RecentManager:
             return layer
@@ -73,7 +75,7 @@ def _plan(config: VllmConfig, kinds: list[Layers], recent: int) -> tuple[Pool, l
             kind.sort(key=lambda item: item[1].spec.page_size_bytes)
     pool = plan_pool(
         [
-            Kind(
+            LayerKind(
                 [layer.spec.page_size_bytes for _, layer in kind],
                 KVCacheGroup.from_layers(dict(kind)).max_allocated_blocks_per_request(config),
             )

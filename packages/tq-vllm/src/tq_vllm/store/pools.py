@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tq_cache.store.codecs import LayerCodecs
 from tq_cache.store.block_pool import sink_blocks
+from tq_cache.store.codecs import LayerCodecs
 from tq_kernels import PAGE_TOKENS, LayerCache
 
 

@@ -9,9 +9,10 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import max_decode_query_len
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVQuantMode
 
-from tq_cache import Preset, pool
+from tq_cache import Preset
+from tq_cache.store import block_pool
 from tq_cache.store.codecs import LayerCodecs
-from tq_vllm.layers import Layer, recurrent_layers
+from tq_vllm.layers import VllmLayer, recurrent_layers
 from tq_vllm.ranks import Ranks
 from tq_vllm.store.managers import PagesManager, RecentManager, SinkManager, SlidingPagesManager
 
@@ -33,22 +34,24 @@ def set_block_size(config: VllmConfig, codecs: list[LayerCodecs], ranks: Ranks) 
         x.get_kv_cache_spec(config).page_size_bytes for x in recurrent_layers(config).values()
     ]
     needs = zip(*ranks.gather((pages, max(states, default=0))), strict=True)
-    size = pool.block_tokens(*map(max, needs))
+    size = block_pool.block_tokens(*map(max, needs))
     if cache.user_specified_block_size:
         size = max(size, cache.block_size)
     elif config.kv_transfer_config is not None:
-        size = max(size, pool.OFFLOAD_BLOCK_TOKENS)
+        size = max(size, block_pool.OFFLOAD_BLOCK_TOKENS)
     cache.block_size = size
     if config.model_config.is_hybrid and cache.enable_prefix_caching:
         cache.mamba_block_size = size
 
 
-def pool_specs(config: VllmConfig, layer: Layer, codecs: LayerCodecs, preset: Preset) -> PoolSpecs:
+def pool_specs(
+    config: VllmConfig, layer: VllmLayer, codecs: LayerCodecs, preset: Preset
+) -> PoolSpecs:
     """Returns each pool's spec and block manager. The block size must have been set."""
     size, dtype = config.cache_config.block_size, layer.module.act_dtype
     exact = AttentionSpec(
         block_size=size,
-        num_kv_heads=layer.module.num_kv_heads,
+        num_kv_heads=layer.shape.num_kv_heads,
         head_size=codecs.token_dim,
         head_size_v=0,
         dtype=dtype,
@@ -74,7 +77,7 @@ def pool_specs(config: VllmConfig, layer: Layer, codecs: LayerCodecs, preset: Pr
         steps_in_flight=config.max_concurrent_batches,
     )
     # A block of sinks stands for as many tokens as one of pages, but has slots only for the sinks.
-    blocks, slots = pool.sink_blocks(preset.sinks, size)
+    blocks, slots = block_pool.sink_blocks(preset.sinks, size)
     slotted = replace(
         exact, state_content_bytes=cdiv(slots * codecs.token_dim, size) * dtype.itemsize
     )
