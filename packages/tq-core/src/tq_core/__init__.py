@@ -1,4 +1,4 @@
-"""TurboQuant vector quantization (Zandieh et al., arXiv 2504.19874)."""
+"""Implements TurboQuant vector quantization (Zandieh et al., arXiv 2504.19874)."""
 
 from tq_core.codebook import IntegerCodebook, integer_codebook, lloyd_max
 from tq_core.codec import Codec, Segment, ShapedCodec

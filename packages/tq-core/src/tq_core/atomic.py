@@ -1,4 +1,4 @@
-"""Replace a file's contents so that a failed write leaves the earlier ones whole."""
+"""Replaces a file's contents so that a failed write leaves the old contents intact."""
 
 import os
 import shutil
@@ -8,10 +8,11 @@ from pathlib import Path
 
 
 def write_file(path: str | os.PathLike[str], contents: bytes) -> None:
-    """Readers see the old file or the new one. Its permissions, owner and links stay as they were.
+    """Writes `contents` atomically, and keeps the file's permissions, owner and links.
 
-    Renaming cannot keep a hard link or another user's ownership, and needs a writable folder. In
-    those cases the file is written in place, once there is known to be room for it.
+    Readers see either the old file or the new one. Renaming cannot keep a hard link or another
+    user's ownership, and needs a writable folder. In those cases the file is written in place, once
+    there is known to be room for it.
     """
     if Path(path).exists() and not Path(path).is_file():
         Path(path).write_bytes(contents)  # A pipe or a device, such as /dev/stdout.
@@ -40,7 +41,7 @@ def _can_rename_over(target: Path, old: os.stat_result) -> bool:
 
 def _write_in_place(path: Path, contents: bytes) -> None:
     size = path.stat().st_size
-    # The part beyond the old end goes first, so that a full disk is met before any damage.
+    # Append the part beyond the old end first, so that a full disk fails before any overwriting.
     try:
         with path.open("ab") as file:
             file.write(memoryview(contents)[size:])

@@ -1,4 +1,4 @@
-"""Algorithm 2 and min/max groups as codecs, so that a KV cache can hold them for comparison."""
+"""Wraps Algorithm 2 and min/max groups as codecs, so that a KV cache can use them as baselines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from tq_core.turboquant import qjl_gain, random_sketch
 
 @dataclass(frozen=True, eq=False)
 class ProdCodec(Codec):
-    """Algorithm 2 on each set of channels, as two segments: codes, then the residual's signs.
+    """Applies Algorithm 2 to each set of channels, as two segments: codes and residual signs.
 
     `analysis [heads, dim, dim]` sorts the channels into their sets and rotates each; `sketch` is
     block diagonal. The centroids are the kernels' integer ones.
@@ -28,16 +28,16 @@ class ProdCodec(Codec):
     @classmethod
     @without_autocast()
     def fit(cls, statistics: Statistics, sets: Sequence[Segment], seed: int) -> "ProdCodec":
-        """`sets` take the channels in falling order of energy. Their `bits` include the sign."""
+        """Assigns channels to `sets` by descending energy. Their `bits` include the sign."""
         energy = statistics.covariance.diagonal(dim1=1, dim2=2) + statistics.mean.square()
         rotation = torch.block_diag(*(random_rotation(s.width, seed) for s in sets))
         analysis = rotation[energy.argsort(dim=1, descending=True, stable=True).argsort(1)]
         sketches = [random_sketch(s.width, seed) for s in sets]
         rows = []
-        for back, sketch in zip(
+        for inverse, sketch in zip(
             analysis.mT.split([s.width for s in sets], 1), sketches, strict=True
         ):
-            rows += [back, sketch.T @ back]
+            rows += [inverse, sketch.T @ inverse]
         segments = tuple(Segment(s.width, bits) for s in sets for bits in (s.bits - 1, 1))
         mean = torch.zeros_like(statistics.mean)
         return cls(segments, mean, torch.cat(rows, 1), analysis, torch.block_diag(*sketches))
@@ -59,16 +59,17 @@ class ProdCodec(Codec):
 
 @dataclass(frozen=True, eq=False)
 class GroupCodec(Codec):
-    """One segment with a minimum and a step for each group. It has no linear map."""
+    """Stores one segment with a minimum and a step for each group, and applies no linear map."""
 
     quantizer: GroupQuantizer
 
     @classmethod
     def fit(cls, statistics: Statistics, bits: int, group_size: int) -> "GroupCodec":
-        heads, dim = statistics.mean.shape
+        num_heads, dim = statistics.mean.shape
         segment = Segment(dim, bits, scales=2 * -(-dim // group_size))
-        mean, unused = torch.zeros_like(statistics.mean), statistics.mean.new_empty(heads, dim, 0)
-        return cls((segment,), mean, unused, GroupQuantizer(dim, bits, group_size))
+        mean = torch.zeros_like(statistics.mean)
+        empty_synthesis = statistics.mean.new_empty(num_heads, dim, 0)
+        return cls((segment,), mean, empty_synthesis, GroupQuantizer(dim, bits, group_size))
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return self.quantizer.round(x.float())

@@ -1,4 +1,4 @@
-"""Lloyd-Max scalar codebooks for one coordinate of a randomly rotated vector."""
+"""Computes Lloyd-Max scalar codebooks for one coordinate of a randomly rotated vector."""
 
 import functools
 import math
@@ -18,7 +18,7 @@ MAX_LEVEL = 63
 
 
 def _cell_moments(centroids: Floats, dim: int | None) -> tuple[Floats, Floats]:
-    """The probability and the first moment of each centroid's cell."""
+    """Returns the probability and the first moment of each centroid's cell."""
     edges = (centroids[1:] + centroids[:-1]) / 2
     if dim is None:
         below, moment_above = stats.norm.cdf(edges), stats.norm.pdf(edges)
@@ -50,7 +50,7 @@ def _solve(bits: int, dim: int | None) -> Floats:
 
 
 def lloyd_max(bits: int, dim: int | None = None) -> torch.Tensor:
-    """The `2**bits` ascending float32 centroids for a coordinate of unit variance.
+    """Returns the `2**bits` ascending float32 centroids for a coordinate of unit variance.
 
     The coordinate is that of a uniform point on a sphere in `dim` dimensions (the paper's Lemma 1),
     or its limit, the standard normal, when `dim` is None.
@@ -63,7 +63,7 @@ def lloyd_max(bits: int, dim: int | None = None) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class IntegerCodebook:
-    """Ascending integer `levels` that suit normal input of standard deviation `spread`."""
+    """Holds ascending integer `levels` that suit normal input of standard deviation `spread`."""
 
     levels: tuple[int, ...]
     spread: float
@@ -71,7 +71,7 @@ class IntegerCodebook:
 
 @functools.cache
 def integer_codebook(bits: int) -> IntegerCodebook:
-    """The normal Lloyd-Max codebook, rounded to integers at the magnification that costs least."""
+    """Returns the normal Lloyd-Max codebook, scaled and rounded to integers with least error."""
     if not 1 <= bits <= 4:
         raise ValueError(f"integer codebooks have 1 to 4 bits, not {bits}")
     centroids = _solve(bits, None)
@@ -86,5 +86,5 @@ def integer_codebook(bits: int) -> IntegerCodebook:
 
 
 def nearest(x: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
-    """The index of the nearest of the ascending `centroids`; a tie goes to the larger."""
+    """Returns the index of the nearest of the ascending `centroids`. Ties go to the larger."""
     return torch.bucketize(x.contiguous(), (centroids[1:] + centroids[:-1]) / 2, right=True)

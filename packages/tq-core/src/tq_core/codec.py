@@ -1,4 +1,4 @@
-"""Segments, and the per-head linear maps between vectors and them."""
+"""Defines segments of codes, and the per-head linear maps between vectors and segments."""
 
 import abc
 import itertools
@@ -13,12 +13,15 @@ from tq_core.packing import packed_bytes
 from tq_core.precision import without_autocast
 
 HEADROOM = 1.05
-"""Fed-forward errors widen what is rounded, so the input is narrowed by this factor."""
+"""Error feedback widens the values that are rounded, so the input is first divided by this."""
 
 
 @dataclass(frozen=True)
 class Segment:
-    """`width` codes of `bits` bits each, with their bfloat16 `scales`. The kernels take one."""
+    """Describes `width` codes of `bits` bits each, which share some bfloat16 `scales`.
+
+    The fused kernels support only segments with one scale.
+    """
 
     width: int
     bits: int
@@ -34,19 +37,19 @@ class Segment:
 
     @property
     def target_rms(self) -> float:
-        """The size to which the encoder brings a vector before rounding it to `levels`."""
+        """Returns the RMS to which the encoder scales a vector before rounding it to `levels`."""
         return integer_codebook(self.bits).spread / HEADROOM
 
 
 def spans(segments: Sequence[Segment]) -> Iterator[tuple[Segment, slice]]:
-    """Each segment with its columns in the mapped vector."""
+    """Yields each segment with the slice of its columns in the mapped vector."""
     ends = itertools.accumulate(segment.width for segment in segments)
     return ((s, slice(end - s.width, end)) for s, end in zip(segments, ends, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
 class Codec(abc.ABC):
-    """How each head's vectors become segments and back. All tensors are contiguous float32.
+    """Converts each head's vectors to segments and back. All tensors are contiguous float32.
 
     With `width` the segments' total, a vector is its scaled levels times
     `synthesis [heads, width, dim]`, plus `mean [heads, dim]`. The transpose of `synthesis` maps
@@ -77,11 +80,14 @@ class Codec(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """`[heads, n, dim]` as uint8 codes `[heads, n, width]` and scales `[heads, n, count]`."""
+        """Encodes `x [heads, n, dim]`.
+
+        Returns uint8 codes `[heads, n, width]` and scales `[heads, n, count]`.
+        """
 
     @without_autocast()
     def decode(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        """The float32 vectors, `[heads, n, dim]`, that `encode`'s result stands for."""
+        """Reconstructs float32 vectors `[heads, n, dim]` from the result of `encode`."""
         parts = [
             self.mean.new_tensor(segment.levels)[codes[..., span].int()] * scales[..., i, None]
             for i, (segment, span) in enumerate(spans(self.segments))
@@ -96,7 +102,7 @@ class Codec(abc.ABC):
 
 @dataclass(frozen=True, eq=False)
 class ShapedCodec(Codec):
-    """The codec that the store kernels implement. `fit_codec` makes one.
+    """Rounds with error feedback, as the store kernels do. `fit_codec` creates one.
 
     - `analysis [heads, dim, width]` gives the target, `(x - mean) @ analysis`.
     - `feedback [heads, width, width]` is strictly upper triangular: row `i` spreads coordinate
@@ -110,15 +116,22 @@ class ShapedCodec(Codec):
 
     @classmethod
     def join(cls, codecs: Sequence["ShapedCodec"]) -> "ShapedCodec":
-        """The codec of vectors that are those of `codecs`, side by side."""
+        """Returns the codec for the concatenation of the vectors that `codecs` encode."""
 
-        def diagonal(name: str) -> torch.Tensor:
+        def block_diagonal(name: str) -> torch.Tensor:
             by_head = zip(*(getattr(codec, name) for codec in codecs), strict=True)
             return torch.stack([torch.block_diag(*blocks) for blocks in by_head])
 
         segments = tuple(segment for codec in codecs for segment in codec.segments)
         mean = torch.cat([codec.mean for codec in codecs], 1)
-        return cls(segments, mean, *map(diagonal, ("synthesis", "analysis", "feedback", "probe")))
+        return cls(
+            segments,
+            mean,
+            synthesis=block_diagonal("synthesis"),
+            analysis=block_diagonal("analysis"),
+            feedback=block_diagonal("feedback"),
+            probe=block_diagonal("probe"),
+        )
 
     @without_autocast()
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -139,7 +152,10 @@ class ShapedCodec(Codec):
 def _round_in_order(
     pending: torch.Tensor, levels: torch.Tensor, feedback: torch.Tensor
 ) -> torch.Tensor:
-    """The error feedback of GPTQ (Frantar et al., 2022) and LDLQ (Chee et al., 2023)."""
+    """Rounds with error feedback, as in GPTQ (Frantar et al., 2022) and LDLQ (Chee et al., 2023).
+
+    Each coordinate's rounding error is spread over the later ones. Returns the codes.
+    """
     codes = []
     for i in range(pending.shape[-1]):
         codes.append(nearest(pending[..., i], levels))

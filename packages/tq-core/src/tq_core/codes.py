@@ -1,4 +1,4 @@
-"""Quantized vectors."""
+"""Defines the container for quantized vectors, and its file format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tq_core.methods import check_codes
 from tq_core.storage import FileFormat, StrPath
 
 _FORMAT = FileFormat("codes", version=1)
@@ -13,7 +14,7 @@ _FORMAT = FileFormat("codes", version=1)
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """uint8 `packed[..., bytes]` and floating `scales[..., count]`, for vectors of leading `shape`.
+    """Holds quantized vectors as uint8 `packed [*shape, bytes]` and float `scales [*shape, count]`.
 
     `settings` identifies the quantizer that made them; `Quantizer.of(codes)` rebuilds it.
     """
@@ -47,7 +48,9 @@ class Codes:
 
     def __getitem__(self, index: Any) -> "Codes":
         """Indexes the leading dimensions, as on a tensor."""
-        leading = (*(index if isinstance(index, tuple) else (index,)), slice(None))
+        if not isinstance(index, tuple):
+            index = (index,)
+        leading = (*index, slice(None))
         return Codes(self.packed[leading], self.scales[leading], self.settings)
 
     def to(self, device: torch.device | str) -> "Codes":
@@ -55,7 +58,7 @@ class Codes:
 
     @classmethod
     def cat(cls, parts: Sequence["Codes"]) -> "Codes":
-        """Join along the first dimension."""
+        """Concatenates codes from one quantizer along the first dimension."""
         if not parts or any(part.settings != parts[0].settings or not part.shape for part in parts):
             raise ValueError("cat takes one or more batches of codes, all from the same quantizer")
         packed, scales = torch.cat([p.packed for p in parts]), torch.cat([p.scales for p in parts])
@@ -66,13 +69,14 @@ class Codes:
 
     @classmethod
     def load(cls, path: StrPath) -> "Codes":
-        """On the CPU. Raises `ValueError` if the file is missing, invalid or of a later version."""
-        from tq_core.quantizer import Quantizer  # That module imports this one.
+        """Loads codes onto the CPU.
 
+        Raises `ValueError` if the file is missing, invalid or of a later version.
+        """
         settings, tensors = _FORMAT.read(path)
         try:
             codes = cls(tensors["packed"], tensors["scales"], settings)
-            Quantizer.check(codes)
+            check_codes(codes.packed, codes.scales, settings)
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} does not hold valid codes: {cause}") from error

@@ -1,4 +1,4 @@
-"""Min/max group quantization: the usual baseline, with no rotation."""
+"""Implements min/max group quantization, the usual baseline, which needs no rotation."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from tq_core.turboquant import MAX_DIM, scale_dtype
 
 
 class GroupQuantizer(Quantizer):
-    """Each `group_size` channels get a grid from their minimum to their maximum, and two scales.
+    """Rounds each `group_size` channels to a uniform grid from their minimum to their maximum.
 
     The last group is shorter if `group_size` does not divide `dim`.
     """
@@ -22,10 +22,8 @@ class GroupQuantizer(Quantizer):
 
     @staticmethod
     def code_sizes(settings: dict[str, Any]) -> tuple[int, int]:
-        dim, group_size = (
-            settings["dim"],
-            check_integer("group_size", settings["group_size"], 1, MAX_DIM),
-        )
+        dim = settings["dim"]
+        group_size = check_integer("group_size", settings["group_size"], 1, MAX_DIM)
         return packed_bytes(dim, settings["bits"]), 2 * -(-dim // group_size)
 
     def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -42,19 +40,20 @@ class GroupQuantizer(Quantizer):
         return mapped
 
     def round(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Unpacked uint8 codes, and the scales: every group's minimum, then every group's step."""
-        top, dtype = 2**self.bits - 1, scale_dtype(self.bits)
-        filler = x[..., -1:].expand(*x.shape[:-1], -self.dim % self.group_size)
-        low, high = torch.cat([x, filler], -1).unflatten(-1, (-1, self.group_size)).aminmax(dim=-1)
-        # Rounded down, so that the stored grid still covers the group.
+        """Returns unpacked uint8 codes, and scales: all groups' minima, then all their steps."""
+        max_code, dtype = 2**self.bits - 1, scale_dtype(self.bits)
+        padding = x[..., -1:].expand(*x.shape[:-1], -self.dim % self.group_size)
+        low, high = torch.cat([x, padding], -1).unflatten(-1, (-1, self.group_size)).aminmax(dim=-1)
+        # The minimum is rounded down, so that the stored grid still covers the group.
         stored = low.to(dtype)
         stored = torch.where(stored > low, stored.nextafter(stored.new_tensor(-torch.inf)), stored)
-        scales = torch.cat([stored, ((high - stored) / top).to(dtype)], -1)
+        scales = torch.cat([stored, ((high - stored) / max_code).to(dtype)], -1)
         start, step = self._per_channel(scales)
-        codes = ((x - start) / torch.where(step > 0, step, 1)).round().clamp(0, top)
+        codes = ((x - start) / torch.where(step > 0, step, 1)).round().clamp(0, max_code)
         return codes.to(torch.uint8), scales
 
     def restore(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """Reconstructs vectors from the result of `round`."""
         start, step = self._per_channel(scales)
         return start + codes * step
 

@@ -1,4 +1,4 @@
-"""The paper's split into outlier channels and the rest, which also gives fractional bit widths."""
+"""Implements the paper's split into outlier and other channels, which allows fractional bits."""
 
 import math
 from collections.abc import Sequence
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from tq_core.quantizer import Quantizer, Vectors, as_tensor, check_integer
-from tq_core.rotation import MAX_SEED, Constant
+from tq_core.rotation import MAX_SEED, DeviceCopies
 from tq_core.turboquant import MAX_DIM, TurboQuantMSE, TurboQuantProd
 
 _VARIANTS = ("mse", "unbiased", "prod")
 
 
 class OutlierSplit(Quantizer):
-    """The `outliers` channels get `ceil(bits)` bits, and the others `floor(bits)`.
+    """Quantizes the `outliers` channels with `ceil(bits)` bits, and the others with `floor(bits)`.
 
     `bits` is the true mean, so 2.5 needs half the channels as outliers: by default, the first half.
     `OutlierSplit.fit` picks them from data. `variant` is "mse", "unbiased" or "prod" (Algorithm 2).
@@ -31,12 +31,9 @@ class OutlierSplit(Quantizer):
     ) -> None:
         dim, seed = check_integer("dim", dim, 4, MAX_DIM), check_integer("seed", seed, 0, MAX_SEED)
         count = _outlier_count(dim, bits)
-        chosen = sorted(
-            {
-                check_integer("a channel", c, 0, dim - 1)
-                for c in (range(count) if outliers is None else outliers)
-            }
-        )
+        if outliers is None:
+            outliers = range(count)
+        chosen = sorted({check_integer("a channel", c, 0, dim - 1) for c in outliers})
         if len(chosen) != count:
             raise ValueError(
                 f"{bits} bits need {count} distinct outlier channels, not {len(chosen)}"
@@ -54,16 +51,18 @@ class OutlierSplit(Quantizer):
         high = math.ceil(bits)
         self._high, self._low = part(count, high, seed), part(dim - count, high - 1, seed ^ 1)
         order = torch.tensor(chosen + sorted(set(range(dim)) - set(chosen)), device="cpu")
-        self._order, self._inverse = Constant(order), Constant(order.argsort())
-        # Where the outliers' share ends in the packed bytes, the scales and the mapped space.
-        nothing = torch.zeros(1, count, dtype=torch.float32, device="cpu")
-        self._ends = [x.shape[1] for x in (*self._high.encode(nothing), self._high.map(nothing))]
+        self._order, self._inverse = DeviceCopies(order), DeviceCopies(order.argsort())
+        # Encoding one vector shows how many bytes, scales and mapped entries the outliers take.
+        zeros = torch.zeros(1, count, dtype=torch.float32, device="cpu")
+        packed, scales = self._high.encode(zeros)
+        self._high_bytes, self._high_scales = packed.shape[1], scales.shape[1]
+        self._high_width = self._high.map(zeros).shape[1]
 
     @classmethod
     def fit(
         cls, sample: Vectors, bits: float, seed: int = 0, *, variant: str = "prod"
     ) -> "OutlierSplit":
-        """With the channels of greatest energy in `sample [..., dim]` as the outliers."""
+        """Creates a split whose outliers are the highest-energy channels of `sample [..., dim]`."""
         x = torch.atleast_2d(as_tensor(sample)).flatten(0, -2).cpu()
         energy = torch.linalg.vector_norm(x.double(), dim=0)
         if not len(x) or not energy.isfinite().all():
@@ -85,7 +84,7 @@ class OutlierSplit(Quantizer):
         return torch.cat(packed, 1), torch.cat(scales, 1)
 
     def expand(self, packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        byte, scale, _ = self._ends
+        byte, scale = self._high_bytes, self._high_scales
         high = self._high.expand(packed[:, :byte], scales[:, :scale])
         return torch.cat([high, self._low.expand(packed[:, byte:], scales[:, scale:])], 1)
 
@@ -94,13 +93,12 @@ class OutlierSplit(Quantizer):
         return torch.cat([self._high.map(high), self._low.map(low)], 1)
 
     def unmap(self, mapped: torch.Tensor) -> torch.Tensor:
-        high, low = mapped.tensor_split(self._ends[2:], 1)
-        return torch.cat([self._high.unmap(high), self._low.unmap(low)], 1)[
-            :, self._inverse.beside(mapped)
-        ]
+        high, low = mapped.tensor_split([self._high_width], 1)
+        outliers_first = torch.cat([self._high.unmap(high), self._low.unmap(low)], 1)
+        return outliers_first[:, self._inverse.on_device_of(mapped)]
 
     def _split(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
-        return x[:, self._order.beside(x)].tensor_split([self._high.dim], 1)
+        return x[:, self._order.on_device_of(x)].tensor_split([self._high.dim], 1)
 
 
 def _outlier_count(dim: int, bits: float) -> int:

@@ -1,4 +1,4 @@
-"""Tight bit packing: code `i` occupies bits `i * bits` onwards of a little-endian stream."""
+"""Packs codes tightly: code `i` starts at bit `i * bits` of a little-endian stream."""
 
 import math
 
@@ -16,7 +16,7 @@ def packed_bytes(count: int, bits: int) -> int:
 
 
 def _regroup(fields: torch.Tensor, bits: int, new_bits: int, new_count: int) -> torch.Tensor:
-    """Cut a stream of `bits`-bit fields into `new_bits`-bit ones."""
+    """Splits a stream of `bits`-bit fields into `new_count` fields of `new_bits` bits."""
     word_bits = math.lcm(bits, new_bits)
     word_dtype = torch.uint8 if word_bits <= 8 else torch.int64
 
@@ -31,13 +31,13 @@ def _regroup(fields: torch.Tensor, bits: int, new_bits: int, new_count: int) -> 
 
 
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Integer codes below `2**bits`, `[..., count]`, as uint8 `[..., ceil(count * bits / 8)]`."""
+    """Packs codes `[..., count]` below `2**bits` into uint8 `[..., ceil(count * bits / 8)]`."""
     check_bits(bits)
     return _regroup(codes, bits, 8, packed_bytes(codes.shape[-1], bits))
 
 
 def unpack(packed: torch.Tensor, bits: int, count: int) -> torch.Tensor:
-    """The inverse of `pack`: uint8 `[..., count]`."""
+    """Reverses `pack`, and returns uint8 codes `[..., count]`."""
     check_bits(bits)
     if packed.shape[-1] != packed_bytes(count, bits):
         raise ValueError(

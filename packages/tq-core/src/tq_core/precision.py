@@ -1,4 +1,4 @@
-"""Keep the caller's autocast region from lowering the precision of our arithmetic."""
+"""Keeps the caller's autocast region from lowering the precision of the quantizers."""
 
 import contextlib
 from collections.abc import Iterator

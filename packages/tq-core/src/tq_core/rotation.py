@@ -1,4 +1,4 @@
-"""Seeded random rotations.
+"""Generates seeded random rotations.
 
 Seeds go to NumPy's `RandomState`, whose stream is guaranteed across releases, as neither
 `Generator`'s nor PyTorch's is. Stored codes depend on that.
@@ -15,30 +15,30 @@ MAX_SEED = 2**32 - 1
 
 
 def random_gaussian(dim: int, seed: int | list[int]) -> torch.Tensor:
-    """float64 `[dim, dim]`, on the CPU."""
+    """Returns a standard normal float64 matrix `[dim, dim]` on the CPU."""
     return torch.from_numpy(np.random.RandomState(seed).standard_normal((dim, dim)))
 
 
 def random_rotation(dim: int, seed: int) -> torch.Tensor:
-    """A uniformly distributed orthogonal float32 matrix, `[dim, dim]`, on the CPU."""
+    """Returns a uniformly distributed orthogonal float32 matrix `[dim, dim]` on the CPU."""
     q, r = torch.linalg.qr(random_gaussian(dim, seed))
     return (q * r.diagonal().sign()).float()
 
 
-class Constant:
-    """A tensor that is copied to each device once."""
+class DeviceCopies:
+    """Holds a constant tensor, and copies it to each device at most once."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._copies = {tensor.device: tensor}
 
-    def beside(self, other: torch.Tensor) -> torch.Tensor:
+    def on_device_of(self, other: torch.Tensor) -> torch.Tensor:
         if other.device not in self._copies:
             self._copies[other.device] = next(iter(self._copies.values())).to(other.device)
         return self._copies[other.device]
 
 
 class Rotation(Protocol):
-    """Acts on the last axis of float32 tensors."""
+    """Rotates the last axis of float32 tensors."""
 
     def apply(self, x: torch.Tensor) -> torch.Tensor: ...
 
@@ -46,20 +46,20 @@ class Rotation(Protocol):
 
 
 class DenseRotation:
-    """The paper's: the Q of a Gaussian matrix's QR decomposition."""
+    """Multiplies by the Q of a Gaussian matrix's QR decomposition, as the paper does."""
 
     def __init__(self, dim: int, seed: int) -> None:
-        self._matrix = Constant(random_rotation(dim, seed))
+        self._matrix = DeviceCopies(random_rotation(dim, seed))
 
     def apply(self, x: torch.Tensor) -> torch.Tensor:
-        return x @ self._matrix.beside(x)
+        return x @ self._matrix.on_device_of(x)
 
     def undo(self, x: torch.Tensor) -> torch.Tensor:
-        return x @ self._matrix.beside(x).T
+        return x @ self._matrix.on_device_of(x).T
 
 
 class FourierRotation:
-    """Random signs, then a random phase at each frequency (Romberg's random convolution, 2009).
+    """Applies random signs, then a random phase per frequency (Romberg's random convolution, 2009).
 
     It takes `O(dim log dim)` time and, unlike a Hadamard transform, needs no padding at any size.
     """
@@ -72,16 +72,14 @@ class FourierRotation:
         phases[0] = 1
         if dim % 2 == 0:
             phases[-1] = 1
-        self._signs, self._phases = (
-            Constant(torch.from_numpy(signs)),
-            Constant(torch.from_numpy(phases)),
-        )
+        self._signs = DeviceCopies(torch.from_numpy(signs))
+        self._phases = DeviceCopies(torch.from_numpy(phases))
 
     def apply(self, x: torch.Tensor) -> torch.Tensor:
-        return _convolve(x * self._signs.beside(x), self._phases.beside(x))
+        return _convolve(x * self._signs.on_device_of(x), self._phases.on_device_of(x))
 
     def undo(self, x: torch.Tensor) -> torch.Tensor:
-        return _convolve(x, self._phases.beside(x).conj()) * self._signs.beside(x)
+        return _convolve(x, self._phases.on_device_of(x).conj()) * self._signs.on_device_of(x)
 
 
 def _convolve(x: torch.Tensor, spectrum: torch.Tensor) -> torch.Tensor:

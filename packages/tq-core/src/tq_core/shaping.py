@@ -1,4 +1,8 @@
-"""Centring, balancing and noise shaping: a codec fitted to where each head's error is felt."""
+"""Fits a codec to each head's statistics, so that its errors fall where they cost the least.
+
+The codec centres the vectors, balances their covariance against the error metric, and shapes the
+rounding noise by error feedback.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,15 +15,18 @@ from tq_core.rotation import random_rotation
 
 STATISTICS_DAMPING = 0.01
 FEEDBACK_DAMPING = {1: 0.3, 2: 0.1, 3: 0.05, 4: 0.03}
-"""By bits. Coarse codebooks have little room for fed-forward errors, so they get less feedback."""
+"""The keys are bit counts. Coarse codebooks have little room for error feedback, so get less."""
 WHITENING = 0.25
-"""Balanced coordinates are scaled by their variance to the minus this power. 0.5 would be optimal
-for vectors that follow the statistics exactly; less is safer for those that do not."""
+"""Balanced coordinates are multiplied by `variance ** -WHITENING`.
+
+A value of 0.5 would be optimal for vectors that follow the statistics exactly. A smaller one is
+safer for vectors that do not.
+"""
 
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """`mean [heads, dim]`, `covariance` and `metric`, both `[heads, dim, dim]`.
+    """Holds each head's `mean [heads, dim]`, and its `covariance` and `metric [heads, dim, dim]`.
 
     An error `e` in a vector costs `e @ metric @ e`. For attention keys the metric is the queries'
     second moment; for values it is the Gram matrix of the output projection.
@@ -41,7 +48,7 @@ class Statistics:
     def measure(
         cls, samples: torch.Tensor, metric: torch.Tensor, weights: torch.Tensor | None = None
     ) -> "Statistics":
-        """From `samples [heads, n, dim]` with `weights [heads, n]`. The result is on the CPU."""
+        """Returns CPU statistics of `samples [heads, n, dim]` with `weights [heads, n]`."""
         samples = samples.float()
         weights = torch.ones_like(samples[..., 0]) if weights is None else weights
         shares = (weights / weights.sum(1, keepdim=True))[..., None]
@@ -51,8 +58,8 @@ class Statistics:
         return cls(mean.cpu(), covariance.cpu(), metric.float().cpu())
 
     def cost(self) -> float:
-        """What errors as large as the vectors would cost once they are balanced, over all heads."""
-        # The symmetric form of `covariance @ metric`, whose solver converges on any input.
+        """Returns the cost, over all heads, of errors as large as the balanced vectors."""
+        # Use the symmetric form of `covariance @ metric`, whose solver converges on any input.
         variances, axes = torch.linalg.eigh(self.covariance.double())
         root = axes * variances.clamp_min(0).sqrt()[:, None]
         squares = torch.linalg.eigvalsh(root.mT @ self.metric.double() @ root)
@@ -60,7 +67,7 @@ class Statistics:
 
     @classmethod
     def pool(cls, parts: Sequence["Statistics"]) -> "Statistics":
-        """The statistics of several equally large samples taken together."""
+        """Combines the statistics of several equally large samples."""
         means = torch.stack([part.mean for part in parts], 1)
         between = cls.measure(means, torch.stack([part.metric for part in parts]).mean(0))
         within = torch.stack([part.covariance for part in parts]).mean(0)
@@ -68,20 +75,20 @@ class Statistics:
 
 
 def _normalised(matrix: torch.Tensor) -> torch.Tensor:
-    """Scaled to a mean diagonal of one."""
-    level = matrix.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
-    return matrix / level.clamp_min(torch.finfo(matrix.dtype).tiny)
+    """Scales each head's matrix so that the mean of its diagonal is one."""
+    mean_diagonal = matrix.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
+    return matrix / mean_diagonal.clamp_min(torch.finfo(matrix.dtype).tiny)
 
 
 def _damped_factor(matrix: torch.Tensor) -> torch.Tensor:
-    """A Cholesky factor. Damping follows each channel's own size, so outliers swamp no others."""
+    """Returns a Cholesky factor. Each channel is damped by its own size, so outliers swamp none."""
     matrix = _normalised(matrix.double())
     damping = STATISTICS_DAMPING * matrix.diagonal(dim1=1, dim2=2) + 1e-7
     return torch.linalg.cholesky(matrix + damping.diag_embed())
 
 
 def fit_codec(statistics: Statistics, segments: Sequence[Segment], seed: int = 0) -> ShapedCodec:
-    """A codec whose segments take the directions in falling order of importance."""
+    """Returns a codec whose segments take the directions in descending order of importance."""
     dim = statistics.mean.shape[1]
     if (width := sum(segment.width for segment in segments)) != dim:
         raise ValueError(
@@ -91,10 +98,11 @@ def fit_codec(statistics: Statistics, segments: Sequence[Segment], seed: int = 0
         raise ValueError(f"a shaped segment has 1 to 4 bits: {list(segments)}")
     # Balancing, as in Moore's balanced realisations (1981): covariance and metric both become
     # diag(spectrum). Partial whitening then moves some of the spectrum from one to the other.
-    spread, felt = _damped_factor(statistics.covariance), _damped_factor(statistics.metric)
-    left, spectrum, _ = torch.linalg.svd(spread.mT @ felt)
+    covariance_factor = _damped_factor(statistics.covariance)
+    metric_factor = _damped_factor(statistics.metric)
+    left, spectrum, _ = torch.linalg.svd(covariance_factor.mT @ metric_factor)
     spectrum = spectrum / spectrum.mean(1, keepdim=True)
-    basis = torch.linalg.solve(spread.mT, left) * spectrum[:, None] ** (0.5 - WHITENING)
+    basis = torch.linalg.solve(covariance_factor.mT, left) * spectrum[:, None] ** (0.5 - WHITENING)
     weights = spectrum ** (1 + 2 * WHITENING)
 
     analysis, probe, feedback = (torch.zeros_like(basis) for _ in range(3))
