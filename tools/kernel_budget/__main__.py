@@ -1,4 +1,4 @@
-"""`python -m kernel_budget`: compile with no GPU, and check the machine code of the whole step."""
+"""Compiles the kernels without a GPU, and checks the machine code of a whole step."""
 
 import argparse
 import multiprocessing
@@ -18,7 +18,8 @@ def main() -> int:
     choices = limits.ARCHITECTURES
     parser.add_argument("--arch", type=int, nargs="+", default=choices, choices=choices)
     parser.add_argument("--no-estimates", action="store_true", help="only the code's own limits")
-    arguments, results = parser.parse_args(), []
+    arguments = parser.parse_args()
+    results: list[bool] = []
 
     def report(verdicts: list[limits.Verdict]) -> None:
         for line, passed in verdicts:
@@ -36,7 +37,7 @@ def main() -> int:
         print("\nESTIMATES for an H100, from the machine code. None of these is a measurement.")
         report(targets.check())
     print(f"{sum(results)} passed, {results.count(False)} failed")
-    return not all(results)
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

@@ -1,30 +1,33 @@
-"""Every launch of many shapes, compiled for real GPUs and held to their registers and memory."""
+"""Compiles every launch of many shapes for real GPUs, and checks its registers and memory."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from kernel_budget.cycles import Route, pipe_cycles
+from kernel_budget.cycles import CodePath, pipe_cycles
 from kernel_budget.estimate import resident_blocks
-from kernel_budget.machine_code import Instruction, Loop, compile_kernel, compile_launch
+from kernel_budget.machine_code import Loop, SassInstruction, compile_kernel, compile_launch
 from kernel_budget.step import launches
-from kernel_budget.workloads import Traffic
+from kernel_budget.workloads import StepSpec
 from tq_core import Segment
 from tq_kernels import PageLayout, Scoring
 from tq_kernels.gpu.coded import attend_pages
 from tq_kernels.gpu.device import Gpu
-from tq_kernels.gpu.launch import Launch
+from tq_kernels.gpu.launch import KernelLaunch
 from tq_kernels.synthetic import Shape
 
 ARCHITECTURES = (80, 89, 90, 100, 120)
 
 SHARED_BYTES = 99 * 1024
-"""The most that one program may use on the smallest supported GPUs (sm_86, sm_89, sm_120)."""
+"""One program may use at most this on the smallest supported GPUs (sm_86, sm_89, sm_120)."""
 
 LOOP_BUDGETS = {4: (28, 17), 3: (26, 12), 2: (26, 12)}
-"""By bits: the decode loop's warp instructions per token and KV head, and those of them on the
-integer pipe, for sm_90, head size 128 and four query heads per KV head."""
+"""These limit the decode loop's warp instructions per token and KV head, by bits.
+
+Each pair is the total and the part on the integer pipe, for sm_90, head size 128 and four query
+heads per KV head.
+"""
 
 _CHUNK = 128
 _MULTIPROCESSORS = 132
@@ -32,18 +35,20 @@ _MULTIPROCESSORS = 132
 Verdict = tuple[str, bool]
 
 
-class Case(NamedTuple):
+class BudgetCase(NamedTuple):
+    """Describes one step to compile. `budget` is an entry of `LOOP_BUDGETS`."""
+
     arch: int
     name: str
     shape: Shape
     new_tokens: int = 1
     budget: tuple[int, int] | None = None
-    rules: bool = False
+    all_scoring_options: bool = False
     use_ptx: bool = True
 
 
 def grouped(head_dim: int = 128, bits: int = 4, **options: Any) -> Shape:
-    """Llama-3.1-8B's heads, unless told otherwise."""
+    """Returns a shape with grouped-query attention, by default that of Llama-3.1-8B."""
     return Shape.uniform(head_dim, bits, **{"num_kv_heads": 8, "dtype": torch.bfloat16, **options})
 
 
@@ -55,31 +60,31 @@ def _mixed(keys: tuple[Segment, ...], values: tuple[Segment, ...]) -> Shape:
     return Shape(PageLayout(keys, values), dtype=torch.bfloat16)
 
 
-def cases(arch: int, everything: bool) -> Iterator[Case]:
+def cases(arch: int, everything: bool) -> Iterator[BudgetCase]:
     for bits, budget in LOOP_BUDGETS.items():
         if everything or bits == 4 or arch == 90:
             name = f"{bits}-bit decode"
-            yield Case(arch, name, grouped(128, bits), budget=budget if arch == 90 else None)
-    yield Case(arch, "prefill", grouped(), _CHUNK)
+            yield BudgetCase(arch, name, grouped(128, bits), budget=budget if arch == 90 else None)
+    yield BudgetCase(arch, "prefill", grouped(), _CHUNK)
     if everything or arch == 80:
-        yield Case(arch, "float16 decode", grouped(dtype=torch.float16))
-        yield Case(arch, "float16 prefill", grouped(dtype=torch.float16), _CHUNK)
+        yield BudgetCase(arch, "float16 decode", grouped(dtype=torch.float16))
+        yield BudgetCase(arch, "float16 prefill", grouped(dtype=torch.float16), _CHUNK)
     if everything or arch == 90:
-        yield Case(arch, "window, cap and sinks", grouped(), rules=True)
-        yield Case(arch, "portable look-up", grouped(), use_ptx=False)
-        yield Case(arch, "4 speculative tokens", grouped(), 4)
-        yield Case(arch, "MLA, 16 heads", latent())
+        yield BudgetCase(arch, "window, cap and sinks", grouped(), all_scoring_options=True)
+        yield BudgetCase(arch, "portable look-up", grouped(), use_ptx=False)
+        yield BudgetCase(arch, "4 speculative tokens", grouped(), 4)
+        yield BudgetCase(arch, "MLA, 16 heads", latent())
     if everything:
-        yield Case(arch, "1-bit decode", grouped(128, 1))
-        yield Case(arch, "8 speculative tokens", grouped(), 8)
+        yield BudgetCase(arch, "1-bit decode", grouped(128, 1))
+        yield BudgetCase(arch, "8 speculative tokens", grouped(), 8)
         yield from _other_shapes(arch)
 
 
-def _other_shapes(arch: int) -> Iterator[Case]:
+def _other_shapes(arch: int) -> Iterator[BudgetCase]:
     for group in 1, 16:
-        yield Case(arch, f"group of {group}", grouped(group=group))
+        yield BudgetCase(arch, f"group of {group}", grouped(group=group))
     for heads in 32, 64, 128:
-        yield Case(arch, f"MLA, {heads} heads", latent(heads))
+        yield BudgetCase(arch, f"MLA, {heads} heads", latent(heads))
     split = Segment(32, 4), Segment(96, 2)
     shapes = {
         **{f"head {head_dim}": grouped(head_dim) for head_dim in (64, 80, 96, 192, 256, 512)},
@@ -88,42 +93,42 @@ def _other_shapes(arch: int) -> Iterator[Case]:
         "two segments": _mixed(split, split),
     }
     for name, shape in shapes.items():
-        yield Case(arch, f"{name} decode", shape)
-        yield Case(arch, f"{name} prefill", shape, _CHUNK)
+        yield BudgetCase(arch, f"{name} decode", shape)
+        yield BudgetCase(arch, f"{name} prefill", shape, _CHUNK)
 
 
-def _launches(case: Case, lengths: tuple[int, ...] = (256, 256)) -> list[Launch]:
-    """A decode step stores as it attends. A chunk stores, and reads its history, apart."""
-    traffic = Traffic(case.shape, lengths, case.new_tokens, layers=1)
+def _launches(case: BudgetCase, lengths: tuple[int, ...] = (256, 256)) -> list[KernelLaunch]:
+    """Returns a decode step's launches, or a prefill chunk's separate attend, store and read."""
+    spec = StepSpec(case.shape, lengths, case.new_tokens, layers=1)
     gpu, scoring = Gpu(case.arch, _MULTIPROCESSORS, case.use_ptx), None
-    if case.rules:
+    if case.all_scoring_options:
         heads = case.shape.num_kv_heads * case.shape.group
         scoring = Scoring(1.0, 100, 30.0, torch.zeros(heads, device="meta"))
     operations = ("attend", "store", "read") if case.new_tokens == _CHUNK else ("step",)
-    return [each for name in operations for each in launches(name, traffic, gpu, scoring)]
+    return [each for name in operations for each in launches(name, spec, gpu, scoring)]
 
 
-def _loops(body: list[Instruction | Loop]) -> Iterator[Loop]:
+def _loops(body: list[SassInstruction | Loop]) -> Iterator[Loop]:
     for item in body:
         if isinstance(item, Loop):
             yield item
             yield from _loops(item.body)
 
 
-def _products(loop: Loop) -> int:
-    return sum(isinstance(i, Instruction) and i.name.endswith("MMA") for i in loop.body)
+def _count_products(loop: Loop) -> int:
+    return sum(isinstance(i, SassInstruction) and i.name.endswith("MMA") for i in loop.body)
 
 
 def _overlaps_loads(loop: Loop) -> bool:
-    """Whether the pages' bytes are copied asynchronously, more than one trip before their use."""
-    own = [item for item in loop.body if isinstance(item, Instruction)]
+    """Tests whether the pages are copied asynchronously, more than one trip before their use."""
+    own = [item for item in loop.body if isinstance(item, SassInstruction)]
     is_copied = any(i.name == "LDGSTS" and "load_planes" in i.functions for i in own)
     waits = [i for i in own if i.name == "DEPBAR" and i.operands.split(",")[0].strip() == "SB0"]
     return is_copied and all(int(wait.operands.split(",")[1], 16) > 0 for wait in waits)
 
 
-def check(case: Case) -> list[Verdict]:
-    """A line for each launch, and whether it is within its limits."""
+def check(case: BudgetCase) -> list[Verdict]:
+    """Returns a line for each launch, and whether the launch is within its limits."""
     verdicts = []
     for launch in _launches(case):
         code = compile_launch(launch, case.arch)
@@ -137,12 +142,12 @@ def check(case: Case) -> list[Verdict]:
             # rows keep up with memory only if they load while they work.
             programs = launch.grid[0] * launch.grid[1]
             waves = programs / (_MULTIPROCESSORS * resident_blocks(code, case.arch))
-            loop = max(_loops(code.body), key=_products)
+            loop = max(_loops(code.body), key=_count_products)
             is_pipelined = launch.options["ROWS"] > 16 or _overlaps_loads(loop)
             line += f", {waves:.2f} waves" + ("" if is_pipelined else ", loads not pipelined")
             passed &= waves <= 1 and is_pipelined
             if case.budget:
-                busy = pipe_cycles(loop.body, Route({}), code.warps / launch.options["TILE"])
+                busy = pipe_cycles(loop.body, CodePath({}), code.warps / launch.options["TILE"])
                 total, integer = busy["issue"], busy["integer"] / 2
                 line += f", loop {total:.2f} of {case.budget[0]}"
                 line += f", integer {integer:.2f} of {case.budget[1]}"
@@ -152,8 +157,11 @@ def check(case: Case) -> list[Verdict]:
 
 
 def check_reuse(arch: int) -> list[Verdict]:
-    """Triton specialises on integers that are 1 or multiples of 16, so these try both kinds."""
-    case, kernels = Case(arch, "", grouped()), set()
+    """Checks that other batch sizes and lengths compile no new kernels.
+
+    Triton specialises on integers that are 1 or multiples of 16, so the cases include both.
+    """
+    case, kernels = BudgetCase(arch, "", grouped()), set()
     for size, length in (2, 256), (1, 60), (16, 1024), (3, 100_001):
         step = _launches(case, (length,) * size)
         kernels |= {compile_kernel(launch, arch).hash for launch in step}

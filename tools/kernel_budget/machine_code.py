@@ -1,4 +1,4 @@
-"""Compile a launch for a GPU that is not there, and read its machine code."""
+"""Compiles a launch for a GPU that need not be present, and parses its machine code."""
 
 import ast
 import functools
@@ -14,7 +14,7 @@ import triton
 from triton.compiler import CompiledKernel
 
 import ptxsim
-from tq_kernels.gpu.launch import Launch
+from tq_kernels.gpu.launch import KernelLaunch
 
 _TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 _LINE = re.compile(
@@ -25,20 +25,20 @@ _LINE = re.compile(
     re.MULTILINE,
 )
 _CONTROL_SHIFT = 41
-"""Where the scheduling fields start in an instruction's high word (Jia et al., 2018)."""
+"""The scheduling fields start at this bit of an instruction's high word (Jia et al., 2018)."""
 
 
-class Instruction(NamedTuple):
-    """One SASS instruction. A warp has six scoreboards, on which it waits for slow results."""
+class SassInstruction(NamedTuple):
+    """Describes one SASS instruction. A warp waits for slow results on six scoreboards."""
 
     opcode: str
     operands: str
     stall: int
-    write_board: int
-    read_board: int
-    awaited_boards: int
+    write_scoreboard: int
+    read_scoreboard: int
+    wait_mask: int
     functions: frozenset[str]
-    """The Python function that it came from, and those into which that was inlined."""
+    """These are the Python function that it came from, and those into which that was inlined."""
 
     @property
     def name(self) -> str:
@@ -47,8 +47,8 @@ class Instruction(NamedTuple):
 
 class Loop(NamedTuple):
     name: str
-    """The Python function and the loop's variable, such as `attend_pages.tile`."""
-    body: list["Instruction | Loop"]
+    """The name joins the Python function and the loop's variable, as in `attend_pages.tile`."""
+    body: list["SassInstruction | Loop"]
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,16 @@ class MachineCode:
     registers: int
     spilled_bytes: int
     shared_bytes: int
-    body: list[Instruction | Loop]
+    body: list[SassInstruction | Loop]
 
 
-def compile_kernel(launch: Launch, arch: int) -> CompiledKernel:
-    """Triton specialises on the launch's real arguments, exactly as it would on the device."""
+def compile_kernel(launch: KernelLaunch, arch: int) -> CompiledKernel:
+    """Compiles with Triton specialising on the launch's arguments, as it would on the device."""
     with ptxsim.emulating(arch):
         return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
 
 
-def compile_launch(launch: Launch, arch: int) -> MachineCode:
+def compile_launch(launch: KernelLaunch, arch: int) -> MachineCode:
     return _disassemble(compile_kernel(launch, arch))
 
 
@@ -86,9 +86,9 @@ def _disassemble(compiled: CompiledKernel) -> MachineCode:
     return MachineCode(warps, int(registers), int(stack), shared, _parse(listing))
 
 
-def _parse(listing: str) -> list[Instruction | Loop]:
-    """The instructions in order. A backward branch closes a loop."""
-    body: list[Instruction | Loop] = []
+def _parse(listing: str) -> list[SassInstruction | Loop]:
+    """Returns the instructions in order, nested in loops. A backward branch closes a loop."""
+    body: list[SassInstruction | Loop] = []
     labels: dict[str, int] = {}
     sources: list[tuple[str, int]] = []
     follows_instruction = False
@@ -101,10 +101,18 @@ def _parse(listing: str) -> list[Instruction | Loop]:
             sources.append((match["file"], int(match["line"])))
             follows_instruction = False
         else:
-            follows_instruction, control = True, int(match["high_word"], 16) >> _CONTROL_SHIFT
-            fields = control & 15, control >> 5 & 7, control >> 8 & 7, control >> 11 & 63
-            functions = frozenset(_function_at(*source) for source in sources)
-            body.append(Instruction(match["opcode"], match["operands"], *fields, functions))
+            follows_instruction = True
+            control = int(match["high_word"], 16) >> _CONTROL_SHIFT
+            instruction = SassInstruction(
+                match["opcode"],
+                match["operands"],
+                stall=control & 15,
+                write_scoreboard=control >> 5 & 7,
+                read_scoreboard=control >> 8 & 7,
+                wait_mask=control >> 11 & 63,
+                functions=frozenset(_function_at(*source) for source in sources),
+            )
+            body.append(instruction)
             target = re.search(r"\.L_\w+", match["operands"])
             if match["opcode"].startswith("BRA") and target and target[0] in labels:
                 first = labels[target[0]]

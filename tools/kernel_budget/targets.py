@@ -1,10 +1,10 @@
-"""The whole step's estimated time on an H100, held to its targets."""
+"""Checks a whole step's estimated time on an H100 against its targets."""
 
 from collections.abc import Iterator
 
 from kernel_budget.limits import Verdict, grouped, latent
-from kernel_budget.step import Timed, flash_attention_microseconds, time_layer
-from kernel_budget.workloads import Traffic
+from kernel_budget.step import TimedLaunch, flash_attention_microseconds, time_layer
+from kernel_budget.workloads import StepSpec
 from tq_cache import prefill_cost
 
 _K = 1024
@@ -17,26 +17,26 @@ SPEED_UPS = [
     (4, 64, 32 * _K, 3.7),
     (3, 64, 32 * _K, 4.4),
 ]
-"""Bits, batch, context, and the least speed against bf16 FlashAttention."""
+"""Each entry holds bits, batch size, context, and the least speed-up over bf16 FlashAttention."""
 
 FIXED_MICROSECONDS = {
-    "one token": (Traffic(grouped(), (8 * _K,)), 12),
-    "4 speculative tokens": (Traffic(grouped(), (8 * _K,), new=4), 12),
-    "MLA": (Traffic(latent(), (8 * _K,)), 25),
+    "one token": (StepSpec(grouped(), (8 * _K,)), 12),
+    "4 speculative tokens": (StepSpec(grouped(), (8 * _K,), new=4), 12),
+    "MLA": (StepSpec(latent(), (8 * _K,)), 25),
 }
-"""The most that a layer may spend outside `attend_pages`, launch gaps included."""
+"""A layer may spend at most this long outside `attend_pages`, launch gaps included."""
 
 SKEW = 1.2
-STORE_MICROSECONDS = 1081 // 3
-"""For a chunk of 8,192 tokens: a third of what this model gives the earlier, per-layer store."""
+STORE_MICROSECONDS = 360
+"""Storing a chunk of 8,192 tokens may take at most this long."""
 RATE_TOLERANCE = 0.3
 
 
-def _total(timed: list[Timed]) -> float:
+def _total(timed: list[TimedLaunch]) -> float:
     return sum(each.microseconds for each in timed)
 
 
-def _details(timed: list[Timed]) -> str:
+def _details(timed: list[TimedLaunch]) -> str:
     return "".join(
         f"\n    {each.name:17}{each.microseconds:7.2f} us a layer{each.estimate.blocks:6} blocks"
         f"{each.estimate.serial_cycles:9,.0f} serial cycles{each.estimate.dram_bytes / 1e6:8.1f} "
@@ -47,40 +47,40 @@ def _details(timed: list[Timed]) -> str:
 
 def _speed_ups() -> Iterator[Verdict]:
     for bits, batch, context, target in SPEED_UPS:
-        traffic = Traffic(grouped(128, bits), (context,) * batch)
-        timed, rival = time_layer("step", traffic), flash_attention_microseconds(traffic)
-        ratio = rival / _total(timed)
+        spec = StepSpec(grouped(128, bits), (context,) * batch)
+        timed, baseline = time_layer("step", spec), flash_attention_microseconds(spec)
+        ratio = baseline / _total(timed)
         line = f"tq{bits}, {batch} x {context // _K}k: {_total(timed):.1f} us, "
         line += f"{ratio:.2f}x bf16 FlashAttention's speed (at least {target}x), "
-        line += f"{flash_attention_microseconds(traffic, fp8=True) / _total(timed):.2f}x FP8's"
+        line += f"{flash_attention_microseconds(spec, fp8=True) / _total(timed):.2f}x FP8's"
         yield line + _details(timed), ratio >= target
 
 
 def _fixed_costs() -> Iterator[Verdict]:
-    for name, (traffic, most) in FIXED_MICROSECONDS.items():
-        timed = time_layer("step", traffic)
+    for name, (spec, limit) in FIXED_MICROSECONDS.items():
+        timed = time_layer("step", spec)
         fixed = _total([each for each in timed if each.name != "attend_pages"])
-        line = f"fixed cost, {name}: {fixed:.1f} us a layer (at most {most})"
-        yield line + _details(timed), fixed <= most
+        line = f"fixed cost, {name}: {fixed:.1f} us a layer (at most {limit})"
+        yield line + _details(timed), fixed <= limit
 
 
 def _skew() -> Verdict:
     lengths = (128 * _K, *[_K] * 255)
-    skewed = time_layer("step", Traffic(grouped(), lengths))
-    even = time_layer("step", Traffic(grouped(), (sum(lengths) // len(lengths),) * len(lengths)))
+    skewed = time_layer("step", StepSpec(grouped(), lengths))
+    even = time_layer("step", StepSpec(grouped(), (sum(lengths) // len(lengths),) * len(lengths)))
     ratio = _total(skewed) / _total(even)
     line = f"one 128k request among 255 of 1k: {ratio:.2f}x an even batch's time (at most {SKEW}x)"
     return line + _details(skewed), ratio <= SKEW
 
 
 def _store() -> Verdict:
-    timed = time_layer("store", Traffic(grouped(), (8 * _K,), new=8 * _K, layers=1))
+    timed = time_layer("store", StepSpec(grouped(), (8 * _K,), new=8 * _K, layers=1))
     line = f"storing 8,192 tokens: {_total(timed):.0f} us (at most {STORE_MICROSECONDS})"
     return line + _details(timed), _total(timed) <= STORE_MICROSECONDS
 
 
 def _prefill_rates() -> Iterator[Verdict]:
-    """The choice between codes and `read` rests on a few rates, which must follow the kernels."""
+    """Checks that the rates that choose between codes and `read` still match the kernels."""
     llama = prefill_cost.AttentionShape(32, 8, (128, 128))
     deepseek = prefill_cost.AttentionShape(16, 1, (576, 512), (192, 128))
     for name, shape, assumed, operation, old, new in (
@@ -89,7 +89,7 @@ def _prefill_rates() -> Iterator[Verdict]:
         ("read", grouped(), llama, "read", 8 * _K, 1),
         ("MLA's codes", latent(), deepseek, "attend", 32 * _K, 128),
     ):
-        found = _total(time_layer(operation, Traffic(shape, (old + new,), new, layers=1)))
+        found = _total(time_layer(operation, StepSpec(shape, (old + new,), new, layers=1)))
         expected = prefill_cost.codes_microseconds(assumed, old, new)
         if operation == "read":
             expected = prefill_cost.read_microseconds(assumed, old)

@@ -1,4 +1,4 @@
-"""A Triton driver whose GPU is the emulator."""
+"""Provides a Triton driver that runs kernels on the emulator instead of a GPU."""
 
 import contextlib
 import functools
@@ -91,12 +91,12 @@ _driver = functools.cache(Driver)
 
 @contextlib.contextmanager
 def emulating(arch: int, check_races: bool = True) -> Iterator[Driver]:
-    """Within this, Triton kernels compile for `sm_<arch>` and run on CPU tensors."""
+    """Makes Triton kernels compile for `sm_<arch>` and run on CPU tensors, within the context."""
     driver = _driver(arch, check_races)
-    usual_edit = driver.edit
+    previous_edit = driver.edit
     triton.runtime.driver.set_active(driver)
     try:
         yield driver
     finally:
-        driver.edit = usual_edit
+        driver.edit = previous_edit
         triton.runtime.driver.set_active(None)

@@ -1,4 +1,4 @@
-"""Runs a kernel's blocks in turn, and a block's threads together."""
+"""Runs a kernel's blocks one after another, and the threads of a block together."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import torch
 
 from ptxsim import arithmetic, matrix, transfer  # noqa: F401 (they fill DECODERS)
 from ptxsim.memory import Array, Fault, GlobalMemory
-from ptxsim.parse import Instruction, parse
-from ptxsim.state import DECODERS, Mask, State, Step
+from ptxsim.parse import PtxInstruction, parse
+from ptxsim.state import DECODERS, BlockState, Mask, Operation
 
 _COLLECTIVE = {"bar", "barrier", "ldmatrix", "mma", "redux", "shfl", "stmatrix", "wgmma"}
 
@@ -17,7 +17,7 @@ _COLLECTIVE = {"bar", "barrier", "ldmatrix", "mma", "redux", "shfl", "stmatrix",
 class Machine:
     def __init__(self, ptx: str, threads: int, shared_bytes: int) -> None:
         self.kernel, self.shared_bytes = parse(ptx), shared_bytes
-        self.state = State(self.kernel, threads)
+        self.state = BlockState(self.kernel, threads)
         self.steps = [self._decode(instruction) for instruction in self.kernel.instructions]
         self.guards = [
             self.state.view((instruction.guard or "1").lstrip("!"), "pred")
@@ -25,7 +25,7 @@ class Machine:
         ]
         self.executed = 0
 
-    def _decode(self, instruction: Instruction) -> Step | None:
+    def _decode(self, instruction: PtxInstruction) -> Operation | None:
         if instruction.name in ("bra", "brx", "ret", "exit"):
             return None
         if instruction.name not in DECODERS:
@@ -53,28 +53,28 @@ class Machine:
                 self._run_block(block)
 
     def _run_block(self, block: tuple[int, ...]) -> None:
-        """Threads that a branch parts go on in groups, which join at the next collective."""
+        """Runs one block. Diverging threads go on in groups, which join at the next collective."""
         instructions = self.kernel.instructions
         groups: dict[int, Array] = {0: np.ones(len(self.state.threads), bool)}
         while groups:
             ready = [
-                at
-                for at, threads in groups.items()
-                if instructions[at].name not in _COLLECTIVE or threads.all()
+                pc
+                for pc, threads in groups.items()
+                if instructions[pc].name not in _COLLECTIVE or threads.all()
             ]
             if not ready:
                 raise Fault(f"only some threads reach {instructions[min(groups)]}")
-            for at, threads in self._run_group(min(ready), groups.pop(min(ready)), block):
+            for pc, threads in self._run_group(min(ready), groups.pop(min(ready)), block):
                 if threads.any():
-                    groups[at] = groups.get(at, False) | threads
+                    groups[pc] = groups.get(pc, False) | threads
 
     def _run_group(
         self, first: int, threads: Array, block: tuple[int, ...]
     ) -> list[tuple[int, Array]]:
-        """Run up to a branch, and say where which threads go on."""
+        """Runs `threads` up to a branch, and returns each next instruction with its threads."""
         group = None if threads.all() else threads
-        for at in itertools.count(first):
-            instruction, step, guard = self.kernel.instructions[at], self.steps[at], self.guards[at]
+        for pc in itertools.count(first):
+            instruction, step, guard = self.kernel.instructions[pc], self.steps[pc], self.guards[pc]
             mask: Mask = group
             if instruction.guard:
                 mask = threads & (~guard if instruction.guard[0] == "!" else guard)
@@ -82,7 +82,7 @@ class Machine:
                 break
             if mask is not None and instruction.name in _COLLECTIVE:
                 if group is not None:
-                    return [(at, threads)]
+                    return [(pc, threads)]
                 if not mask.any():
                     continue
                 if not mask.all():
@@ -91,9 +91,9 @@ class Machine:
                 step(mask)
             except Fault as fault:
                 raise Fault(f"{fault} in block {block} at {instruction}") from None
-        self.executed += at + 1 - first
+        self.executed += pc + 1 - first
         taken = threads if mask is None else mask
-        onward = [(at + 1, threads & ~taken)]
+        onward = [(pc + 1, threads & ~taken)]
         if instruction.name == "bra":
             onward.append((self.kernel.labels[instruction.operands[0]], taken))
         elif instruction.name == "brx":

@@ -1,4 +1,4 @@
-"""Global and shared memory, with a record for each byte of who last used it and when.
+"""Emulates global and shared memory, recording for each byte who last used it and when.
 
 Blocks run one after another and their threads in lockstep, so a race never shows in the result.
 It is found from the records instead: two accesses to a byte, one of them a write, must be by one
@@ -24,10 +24,10 @@ _MAP_NORESERVE = 0x4000
 _MAX_AXES = 6
 
 NOW, BLOCK_START, BARRIER, WARP_BARRIER, PROXY_FENCE = range(5)
-"""Entries of a clock: the time, and when each of the others last happened."""
+"""These index a clock, which holds the time and when each kind of event last happened."""
 
 READ, ASYNC_READ, WRITE, END_COPY, BEGIN_COPY = range(5)
-"""Kinds of access. Comparisons rely on their order."""
+"""These are the kinds of access. Comparisons rely on their order."""
 
 _RECORD_FIELDS = 8
 _IN_FLIGHT, _COPIED, _WRITTEN, _WRITER, _WRITERS, _FIRST_READ, _READ, _READERS = range(8)
@@ -46,12 +46,12 @@ _FAULTS = (
 
 
 class Fault(Exception):
-    """The kernel did something whose result on a GPU is undefined."""
+    """Reports that the kernel did something whose result on a GPU is undefined."""
 
 
 @numba.njit(cache=True)
 def _use(record: Array, changes: bool, thread: int, kind: int, clock: Array) -> int:
-    """Check and record the use of one byte. Returns an index into `_FAULTS`."""
+    """Checks and records one access to one byte. Returns an index into `_FAULTS`."""
     warp, written = 1 << thread // 32, record[_WRITTEN]
     if record[_IN_FLIGHT] and kind <= WRITE:
         return 3
@@ -77,11 +77,11 @@ def _use(record: Array, changes: bool, thread: int, kind: int, clock: Array) -> 
     record[_IN_FLIGHT] = kind == BEGIN_COPY
     if kind == BEGIN_COPY:
         return 8 if fresh and record[_WRITERS] & ~warp else 0
-    rival = written >= clock[WARP_BARRIER] and record[_WRITER] != thread
-    if changes and (rival or (fresh and record[_WRITERS] & ~warp)):
+    other_writer = written >= clock[WARP_BARRIER] and record[_WRITER] != thread
+    if changes and (other_writer or (fresh and record[_WRITERS] & ~warp)):
         return 8
     together = fresh and not changes
-    record[_WRITER] = -1 if together and rival else thread
+    record[_WRITER] = -1 if together and other_writer else thread
     record[_WRITERS] = warp | (record[_WRITERS] if together else 0)
     record[_WRITTEN], record[_COPIED] = clock[NOW], kind == END_COPY
     return 0
@@ -89,7 +89,7 @@ def _use(record: Array, changes: bool, thread: int, kind: int, clock: Array) -> 
 
 @numba.njit(cache=True)
 def _is_element(views: Array, byte: int) -> bool:
-    """Whether a byte of a storage belongs to one of its `views`, which `_describe_view` makes."""
+    """Tests whether a storage's byte belongs to one of its `views`, from `_describe_view`."""
     for view in views:
         rest = byte - view[0]
         if rest < 0:
@@ -134,7 +134,7 @@ def _access(
 
 
 class Region:
-    """One allocation. Only the bytes of its `views` may be used."""
+    """Holds one allocation, of which only the bytes of its `views` may be used."""
 
     def __init__(
         self, base: int, content: Array, views: Array, clock: Array, check_races: bool = True
@@ -142,13 +142,13 @@ class Region:
         self.base, self.content, self.views, self.clock = base, content, views, clock
         self.records = np.empty((0, _RECORD_FIELDS), np.int32)
         if check_races:
-            # Mapped lazily, so that a sparse view of many gigabytes costs only what is touched.
+            # The mapping is lazy, so a sparse view of many gigabytes costs only what is touched.
             size = 4 * _RECORD_FIELDS * max(len(content), 1)
             zeros = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
             self.records = np.frombuffer(zeros, np.int32).reshape(-1, _RECORD_FIELDS)
 
     def access(self, addresses: Array, threads: Array, data: Array, kind: int) -> Array:
-        """Move `data`, which is uint8 `[threads, bytes]`, and return it."""
+        """Reads into or writes from `data`, which is uint8 `[threads, bytes]`, and returns it."""
         offsets, memory = addresses - self.base, (self.content, self.records, self.views)
         fault, i = _access(*memory, offsets, self.base, threads, data, kind, self.clock)
         if fault:
@@ -157,12 +157,12 @@ class Region:
 
 
 def shared_memory(size: int, clock: Array) -> Region:
-    """It starts as NaNs, so that using what was never written shows."""
+    """Returns a block's shared memory, filled with NaNs so that uninitialised reads show."""
     return Region(SHARED_BASE, np.full(size, 0xFF, np.uint8), np.array([[0, size]]), clock)
 
 
 def _describe_view(tensor: torch.Tensor) -> list[int]:
-    """Its first byte, each axis's size and stride in bytes, widest first, and its item size."""
+    """Returns the first byte, each axis's size and byte stride (widest first), and item size."""
     axes = [
         (size, stride * tensor.itemsize)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
@@ -175,7 +175,7 @@ def _describe_view(tensor: torch.Tensor) -> list[int]:
 
 
 class GlobalMemory:
-    """The elements of some CPU tensors, at their real addresses. Gaps in a view are off limits."""
+    """Exposes some CPU tensors at their real addresses. Gaps in a view are out of bounds."""
 
     def __init__(self, tensors: Iterable[torch.Tensor], clock: Array, check_races: bool) -> None:
         by_storage: dict[int, list[torch.Tensor]] = {}

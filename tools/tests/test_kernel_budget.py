@@ -1,4 +1,4 @@
-"""The model of the machine code, on kernels whose costs are plain, and against the emulator."""
+"""Checks the machine code model on kernels with obvious costs, and against the emulator."""
 
 import pytest
 import torch
@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from emulated_gpu import emulated_kernels
-from kernel_budget.cycles import DRAM, L1, Route, serial_cycles
-from kernel_budget.estimate import DRAM_BYTES_PER_US, Blocks, Workload, estimate
+from kernel_budget.cycles import DRAM, L1, CodePath, serial_cycles
+from kernel_budget.estimate import DRAM_BYTES_PER_US, BlockGroup, LaunchWorkload, estimate
 from kernel_budget.machine_code import compile_launch
 from kernel_budget.step import launches
-from kernel_budget.workloads import Traffic, task_costs
+from kernel_budget.workloads import StepSpec, task_costs
 from tq_kernels.gpu import launch
 from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.work import Task
@@ -28,33 +28,35 @@ def chase(links, out):
 @pytest.fixture(scope="module")
 def code():
     tensors = (torch.zeros(4, dtype=torch.int32),) * 2
-    return compile_launch(launch.Launch(chase, (1, 1, 1), tensors, {}), 90)
+    return compile_launch(launch.KernelLaunch(chase, (1, 1, 1), tensors, {}), 90)
 
 
 @pytest.mark.parametrize(("latencies", "latency"), [({}, DRAM), ({"chase": L1}, L1)])
 def test_each_dependent_load_costs_its_latency(code, latencies, latency):
-    few, many = (serial_cycles(code.body, Route({"chase.at": n}, (), latencies)) for n in (2, 102))
+    few, many = (
+        serial_cycles(code.body, CodePath({"chase.at": n}, (), latencies)) for n in (2, 102)
+    )
     assert latency < (many - few) / 100 < latency + 60
 
 
 def test_a_loop_that_the_workload_does_not_know_is_an_error(code):
     with pytest.raises(KeyError, match=r"chase\.at"):
-        serial_cycles(code.body, Route({}))
+        serial_cycles(code.body, CodePath({}))
 
 
 def test_the_tightest_limit_decides(code):
-    route = Route({"chase.at": 10})
-    waves = estimate(code, Workload([Blocks(100_000, route, 0)], 0))
-    stream = estimate(code, Workload([Blocks(1, route, 0)], 1e9))
+    code_path = CodePath({"chase.at": 10})
+    waves = estimate(code, LaunchWorkload([BlockGroup(100_000, code_path, 0)], 0))
+    stream = estimate(code, LaunchWorkload([BlockGroup(1, code_path, 0)], 1e9))
     assert (waves.limit, stream.limit) == ("latency", "DRAM")
     assert stream.microseconds == pytest.approx(1e9 / DRAM_BYTES_PER_US, rel=0.02)
 
 
 def test_the_model_divides_the_work_as_the_device_does():
-    traffic = Traffic(Shape.uniform(32, num_kv_heads=1), (3000, 33, 97, 700), layers=1)
-    plan = launches("attend", traffic, Gpu(90, 2, True))[0]
-    problem = Problem(traffic.shape, traffic.lengths)
-    batch = problem.step([n - 1 for n in traffic.lengths], traffic.lengths)[3]
+    spec = StepSpec(Shape.uniform(32, num_kv_heads=1), (3000, 33, 97, 700), layers=1)
+    plan = launches("attend", spec, Gpu(90, 2, True))[0]
+    problem = Problem(spec.shape, spec.lengths)
+    batch = problem.step([n - 1 for n in spec.lengths], spec.lengths)[3]
     work, sequences, *counts = plan.arguments
     work = work._replace(tasks=torch.zeros_like(work.tasks, device="cpu"))
     lengths = {name: getattr(batch, name) for name in ("query_starts", "seq_lens", "exact_starts")}
@@ -62,4 +64,4 @@ def test_the_model_divides_the_work_as_the_device_does():
         plan = plan._replace(arguments=(work, sequences._replace(**lengths), *counts))
         launch.run([plan], torch.device("cpu"))
     ends = [Task(*fields).end_cost for fields in work.tasks.tolist()]
-    assert task_costs(traffic, len(ends)) == [0, *ends]
+    assert task_costs(spec, len(ends)) == [0, *ends]

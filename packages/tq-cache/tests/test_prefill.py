@@ -5,7 +5,7 @@ import torch
 
 from tq_cache import prefill
 from tq_cache.prefill import Chunks, Prefill, check_engine, plain_engine
-from tq_kernels import Scoring, store, twin
+from tq_kernels import Scoring, reference, store
 from tq_kernels.synthetic import Problem, Shape
 
 
@@ -24,7 +24,7 @@ def test_slabs_merge_to_what_the_kernels_compute(monkeypatch, shape, rules):
     scoring = replace(problem.scoring, sink_logits=torch.randn(tensors[0].shape[1]) + 3, **rules)
     got, wanted = (torch.empty(*tensors[0].shape[:2], value.shape[-1]) for _ in "ab")
     Prefill(plain_engine, scoring).attend(*tensors, problem.cache, Chunks(batch, old, new), got)
-    twin.attend(*tensors, problem.cache, batch, scoring, wanted)
+    reference.attend(*tensors, problem.cache, batch, scoring, wanted)
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4)
 
 

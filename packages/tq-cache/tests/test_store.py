@@ -10,7 +10,7 @@ from tq_cache import PRESETS, Preset
 from tq_cache.codecs import LayerCodecs
 from tq_cache.store import ROLLBACK_TOKENS, Store
 from tq_core import Segment, Statistics, fit_codec
-from tq_kernels import Scoring, twin
+from tq_kernels import Scoring, reference
 from tq_kernels.cpu import memory, threads
 
 DIM, SCALE, SLIDING = 32, 0.3, 150
@@ -77,11 +77,11 @@ def test_wrapping_pages_equal_pages_that_keep_everything(moves):
         whole.begin(counts)
         expected, cache = torch.empty_like(inputs[0]), whole._with_room(0, inputs[1])
         batch = whole._batch(expected.device, counts)
-        twin.attend(*inputs, cache, batch, Scoring(SCALE, SLIDING), expected)
+        reference.attend(*inputs, cache, batch, Scoring(SCALE, SLIDING), expected)
         whole.write(0, *inputs[1:])
         whole.commit()
         found = step(wrapping, counts, inputs, keep_past)
-        # The kernels round queries and weights, which the twin does not.
+        # The kernels round queries and weights, which the reference does not.
         torch.testing.assert_close(found, expected, atol=0.04, rtol=0)
         sure = counts if keep_past else [min(ROLLBACK_TOKENS, count) for count in counts]
         assert wrapping.can_crop(sure)

@@ -1,8 +1,8 @@
-"""Holding a kernel's results to the twin's."""
+"""Compares a kernel's results with the reference's."""
 
 import torch
 
-from tq_kernels import attend, twin
+from tq_kernels import attend, reference
 from tq_kernels.synthetic import Problem
 
 # Queries and weights meet the codes as 8-bit integers (CPU) or bfloat16 (GPU). Either costs well
@@ -17,7 +17,7 @@ def relative_errors(actual, expected):
 def with_history(shape, starts, ends, device):
     problem = Problem(shape, ends, device)
     _, key, value, batch = problem.step([0] * len(starts), starts)
-    twin.store(key, value, problem.cache, batch)
+    reference.store(key, value, problem.cache, batch)
     return problem
 
 
@@ -25,7 +25,7 @@ def attention_errors(problem, starts, ends):
     query, key, value, batch = problem.step(starts, ends)
     out = attend(query, key, value, problem.cache, batch, problem.scoring)
     expected = torch.empty_like(out)
-    twin.attend(query, key, value, problem.cache, batch, problem.scoring, expected)
+    reference.attend(query, key, value, problem.cache, batch, problem.scoring, expected)
     return relative_errors(out, expected)
 
 
@@ -44,7 +44,7 @@ def assert_same_store(actual, expected, batch):
     differences = []
     for table, length in zip(batch.page_table, batch.seq_lens.tolist(), strict=True):
         positions = torch.arange(length, device=table.device)
-        decoded = [twin.read_pages(cache, table, positions) for cache in (actual, expected)]
+        decoded = [reference.read_pages(cache, table, positions) for cache in (actual, expected)]
         differences.append(relative_errors(*decoded).flatten())
     differences = torch.cat(differences)
     assert (differences < 1e-5).float().mean() > 0.95

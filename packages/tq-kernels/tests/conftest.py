@@ -39,13 +39,13 @@ def pytest_configure(config):
 
 @pytest.fixture
 def device():
-    """Where the real device's own kernels run, for histories too long to emulate."""
+    """Gives the real device, whose own kernels can take histories too long to emulate."""
     return "cuda" if ON_GPU else "cpu"
 
 
 @pytest.fixture
 def triton_device():
-    """The device on which `tq_kernels` uses its Triton kernels. Their scratch starts as NaN."""
+    """Gives the device on which `tq_kernels` uses Triton kernels. Their scratch starts as NaN."""
     if ON_GPU:
         yield torch.device("cuda")
         return

@@ -1,4 +1,4 @@
-"""The CPU kernels' two processor-specific operations, for processors other than this one too."""
+"""Tests the CPU kernels' two processor-specific operations, also for other processors."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""What the layers of a forward pass share on a GPU: the work list, and the encoder's launch."""
+"""Tests what the layers of a forward pass share on a GPU: the work list and the encoder."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tq_core import Segment
-from tq_kernels import ForwardPass, PageLayout, Scoring, attend, gpu, step, twin
+from tq_kernels import ForwardPass, PageLayout, Scoring, attend, gpu, reference, step
 from tq_kernels.gpu import launch, launcher, queue
 from tq_kernels.gpu.work import TASK_COST, Task
 from tq_kernels.synthetic import Problem, Shape
@@ -22,7 +22,7 @@ SMALL = Shape.uniform(32, num_kv_heads=1)
 
 @pytest.fixture
 def launched(triton_device, monkeypatch):
-    """The launches that have run."""
+    """Collects the launches as they run."""
     seen, run = [], launch.run
 
     def spy(launches, device):
@@ -48,21 +48,23 @@ def test_layers_of_different_widths_share_one_plan_and_one_encoding(
         PageLayout((Segment(32, k),), (Segment(32, v),)) for k, v in [(4, 4), (2, 2), (3, 1)]
     ]
     shapes = [replace(SMALL, layout=layout, window=window) for layout in layouts]
-    layers, twins = ([with_history(s, starts, ends, triton_device) for s in shapes] for _ in "ab")
+    layers, expected_layers = (
+        [with_history(s, starts, ends, triton_device) for s in shapes] for _ in "ab"
+    )
     forward, batch = ForwardPass(), layers[0].step(starts, ends)[3]
-    for layer, reference in zip(layers, twins, strict=True):
+    for layer, expected_layer in zip(layers, expected_layers, strict=True):
         query, key, value, _ = layer.step(starts, ends)
-        arguments = query, key, value, reference.cache, batch, layer.scoring
-        twin.attend(*arguments, expected := torch.empty_like(query))
-        twin.store(key, value, reference.cache, batch)
+        arguments = query, key, value, expected_layer.cache, batch, layer.scoring
+        reference.attend(*arguments, expected := torch.empty_like(query))
+        reference.store(key, value, expected_layer.cache, batch)
         out = forward.attend(query, key, value, layer.cache, batch, layer.scoring, store=True)
         assert relative_errors(out, expected).max() < TOLERANCE
         # A compiled model reuses its buffers before the pass ends.
         key.fill_(torch.nan), value.fill_(torch.nan)
     forward.encode()
     assert (count(launched, "plan_work"), count(launched, "encode_queue")) == (1, encodings)
-    for layer, reference in zip(layers, twins, strict=True):
-        assert_same_store(layer.cache, reference.cache, batch)
+    for layer, expected_layer in zip(layers, expected_layers, strict=True):
+        assert_same_store(layer.cache, expected_layer.cache, batch)
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 3, 30])
@@ -119,10 +121,10 @@ def test_the_list_holds_every_row_once_with_the_pages_in_its_window(
 
 @pytest.mark.parametrize("new_tokens", [1, 4])
 def test_launches_replay_with_other_lengths_and_padding(triton_device, launched, new_tokens):
-    """On a GPU as a CUDA graph. On the emulator, the same launches with the same arguments."""
+    """A GPU replays a CUDA graph. The emulator repeats the launches with the same arguments."""
     starts, shape = [300, 70, 0], replace(SMALL, window=20)
     ends = [300 + new_tokens, 70 + new_tokens, 0]
-    problem, reference = (Problem(shape, [*ends[:2], 4], triton_device) for _ in "ab")
+    problem, expected_layer = (Problem(shape, [*ends[:2], 4], triton_device) for _ in "ab")
     *tensors, batch = problem.step([0] * 3, [new_tokens] * 3)
     out = torch.empty_like(tensors[0])
     run = functools.partial(step, *tensors, problem.cache, batch, problem.scoring, out)
@@ -137,8 +139,8 @@ def test_launches_replay_with_other_lengths_and_padding(triton_device, launched,
     problem.cache.pages.fill_(0xFF)
     for pool in problem.cache.recent, problem.cache.sinks, *tensors, out:
         pool.fill_(torch.nan)
-    for cache in problem.cache, reference.cache:
-        twin.store(key, value, cache, history)
+    for cache in problem.cache, expected_layer.cache:
+        reference.store(key, value, cache, history)
     *later_tensors, later = problem.step(starts, ends)
     for old, new in zip(tensors, later_tensors, strict=True):
         old[: len(new)] = new
@@ -148,11 +150,11 @@ def test_launches_replay_with_other_lengths_and_padding(triton_device, launched,
     replay()
 
     expected = torch.empty_like(later_tensors[0])
-    twin.attend(*later_tensors, reference.cache, later, problem.scoring, expected)
-    twin.store(*later_tensors[1:], reference.cache, later)
+    reference.attend(*later_tensors, expected_layer.cache, later, problem.scoring, expected)
+    reference.store(*later_tensors[1:], expected_layer.cache, later)
     assert relative_errors(out[: len(expected)], expected).max() < TOLERANCE
     assert not out[len(expected) :].any()
-    assert_same_store(problem.cache, reference.cache, later)
+    assert_same_store(problem.cache, expected_layer.cache, later)
 
 
 def test_tritons_hooks_can_describe_every_kernel(launched, triton_device, monkeypatch):

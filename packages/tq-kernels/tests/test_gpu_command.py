@@ -1,4 +1,4 @@
-"""The command that runs these tests on a GPU machine, rehearsed on the CPU."""
+"""Rehearses on the CPU the command that runs these tests on a GPU machine."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The CPU and Triton kernels against the twin."""
+"""Tests the CPU and Triton kernels against the reference."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tq_core import Segment
-from tq_kernels import PageLayout, Scoring, attend, read, step, store, twin
+from tq_kernels import PageLayout, Scoring, attend, read, reference, step, store
 from tq_kernels.synthetic import Problem, Shape
 
 
@@ -52,12 +52,12 @@ def store_in_steps(function, problem, *boundaries):
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-def test_store_equals_the_twin(kernels, shape):
+def test_store_equals_the_reference(kernels, shape):
     shape = replace(shape, num_kv_heads=2 if shape.layout.keys[0].width < 64 else 1)
     lengths = [66, 0, 13]
     actual, batch = store_in_steps(store, Problem(shape, lengths, kernels))
     assert_same_store(
-        actual, store_in_steps(twin.store, Problem(shape, lengths, kernels))[0], batch
+        actual, store_in_steps(reference.store, Problem(shape, lengths, kernels))[0], batch
     )
 
 
@@ -67,12 +67,12 @@ def test_any_chunking_leaves_the_same_store(kernels, chunk):
     ends = [[end] for end in range(chunk, length, chunk)]
     actual, batch = store_in_steps(store, Problem(shape, [length], kernels), *ends)
     assert_same_store(
-        actual, store_in_steps(twin.store, Problem(shape, [length], kernels))[0], batch
+        actual, store_in_steps(reference.store, Problem(shape, [length], kernels))[0], batch
     )
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
-def test_decode_equals_the_twin(kernels, shape):
+def test_decode_equals_the_reference(kernels, shape):
     check_attention(shape, [200, 2], [201, 3], kernels)
 
 
@@ -88,7 +88,7 @@ def test_decode_equals_the_twin(kernels, shape):
         "latent-3-bit",
     ],
 )
-def test_prefill_equals_the_twin(kernels, name):
+def test_prefill_equals_the_reference(kernels, name):
     check_attention(SHAPES[name], [170], [240], kernels)
 
 
@@ -226,7 +226,7 @@ def test_float16_values_at_the_limit_stay_finite(triton_device):
     store(key, value, problem.cache, batch)
     *tensors, batch = problem.step([200], [201])
     _, values = read(problem.cache, batch, 0, 0, 200)
-    twin.read(problem.cache, batch, 0, 0, expected := values.new_empty(200, 2, 128))
+    reference.read(problem.cache, batch, 0, 0, expected := values.new_empty(200, 2, 128))
     assert relative_errors(values, expected[..., 64:]).max() < 0.005
     assert relative_errors(values, problem.values[0][:200]).max() < 0.3
     out = attend(*tensors, problem.cache, batch, problem.scoring)

@@ -1,4 +1,4 @@
-"""How the kernels are launched. Tensors on the meta device have no contents to wait for."""
+"""Tests how the kernels are launched. Meta tensors have no contents, so a host sync fails."""
 
 from types import SimpleNamespace
 

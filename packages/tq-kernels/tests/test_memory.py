@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from tq_kernels import attend, read, scratch_bytes, step, store, twin
+from tq_kernels import attend, read, reference, scratch_bytes, step, store
 from tq_kernels.gpu import launch
 from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.launcher import Launcher
-from tq_kernels.gpu.memory import MappedQueries, Results
+from tq_kernels.gpu.memory import MappedQueries, PartialAttention
 from tq_kernels.gpu.work import WorkList
 from tq_kernels.synthetic import Problem, Shape
 
@@ -16,7 +16,7 @@ NARROW = Shape.uniform(32, num_kv_heads=1, group=2)
 
 
 def allocated_by(function, *arguments, **options):
-    """All allocations on the CPU, which bound their peak, or the peak on the GPU."""
+    """Returns the sum of all allocations on the CPU, which bounds their peak, or the GPU's peak."""
     if any(torch.is_tensor(x) and x.is_cuda for x in arguments):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
@@ -35,10 +35,10 @@ def tables(device):
 
 @pytest.fixture
 def gpu_scratch(monkeypatch):
-    """The most scratch that one launch of `attend` is given, with the exact tokens' result."""
+    """Measures the most scratch that one launch of `attend` holds, exact results included."""
 
     def held(*groups):
-        scratch = (g for g in groups if isinstance(g, MappedQueries | Results | WorkList))
+        scratch = (g for g in groups if isinstance(g, MappedQueries | PartialAttention | WorkList))
         tensors = {id(x): x for group in scratch for x in group if torch.is_tensor(x)}
         return sum(tensor.nbytes for tensor in tensors.values())
 
@@ -87,7 +87,7 @@ def test_200_000_tokens_are_stored_and_scored_in_chunks_with_flat_extra_memory(d
         allocations.add((storing, scoring))
     assert len(allocations) == 1
 
-    twin.attend(*arguments, expected := torch.empty_like(out))
+    reference.attend(*arguments, expected := torch.empty_like(out))
     assert (out - expected).norm() < 0.02 * expected.norm()
     wanted = problem.values[0][needle]
     assert (out[-1] - wanted).norm(dim=-1).max() < 0.25 * wanted.norm()

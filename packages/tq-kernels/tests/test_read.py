@@ -1,10 +1,10 @@
-"""`read` against the codecs' own round trip of the original vectors."""
+"""Tests `read` against the codecs' own round trip of the original vectors."""
 
 import pytest
 import torch
 
 from tq_core import Segment
-from tq_kernels import PageLayout, read, twin
+from tq_kernels import PageLayout, read, reference
 from tq_kernels.synthetic import Problem, Shape
 
 SHAPES = {
@@ -21,7 +21,7 @@ STARTS = [3, 150]
 def stored(shape, device):
     problem = Problem(shape, [start + 5 for start in STARTS], device)
     _, key, value, batch = problem.step([0, 0], STARTS)
-    twin.store(key, value, problem.cache, batch)
+    reference.store(key, value, problem.cache, batch)
     return problem, problem.step(STARTS, problem.lengths)[3]
 
 

@@ -75,7 +75,7 @@ def test_a_foreign_triton_kernel_is_recorded_and_computes_in_bfloat16():
 def test_our_launches_are_recorded_and_run_on_the_emulator(monkeypatch):
     monkeypatch.setattr(square.fn, "__module__", "tq_kernels.example")
     source, target = torch.arange(16.0), torch.zeros(16)
-    launches = [launch.Launch(square, (1, 1, 1), (source, target), {"SIZE": 16})]
+    launches = [launch.KernelLaunch(square, (1, 1, 1), (source, target), {"SIZE": 16})]
     emulator = triton.runtime.driver.active
     before = emulator.launches
     graph, _ = captured(lambda: launch.run(launches, source.device))

@@ -1,4 +1,4 @@
-"""Fused store and attention over TurboQuant pages."""
+"""Provides fused kernels that store keys and values in TurboQuant pages and attend to them."""
 
 from tq_kernels.dispatch import ForwardPass, attend, check_device, read, scratch_bytes, step, store
 from tq_kernels.layout import PAGE_TOKENS, PageLayout

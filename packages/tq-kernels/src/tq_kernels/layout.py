@@ -1,4 +1,6 @@
-"""The bytes of a page: `PAGE_TOKENS` tokens of one KV head. Everything else derives from this.
+"""Defines the bytes of a page, which holds `PAGE_TOKENS` tokens of one KV head.
+
+Kernels, allocators and memory reports all derive their sizes and offsets from this module.
 
 A page holds, in order:
 
@@ -29,7 +31,7 @@ MAX_WIDTH = 512
 WIDTH_MULTIPLE = 16
 
 LEVEL_BIAS = 64
-"""Added to levels for the instructions that need them unsigned."""
+"""This is added to the levels for instructions that need them unsigned."""
 
 
 class Field(NamedTuple):
@@ -47,8 +49,11 @@ FIELDS: dict[int, tuple[tuple[Field, ...], ...]] = {
     2: tuple((Field(0, shift, 0x33),) for shift in (0, 2)),
     1: tuple((Field(0, shift, 0x11),) for shift in range(4)),
 }
-"""`FIELDS[bits][i]`: OR together each field's `(plane >> shift) & mask` to get a byte whose low
-nibble is part `2i` and whose high nibble is part `2i + 1`. Nibbles are what table look-ups take."""
+"""`FIELDS[bits][i]` locates the bits of parts `2i` and `2i + 1`.
+
+OR together each field's `(plane >> shift) & mask` to get a byte whose low nibble is part `2i` and
+whose high nibble is part `2i + 1`. The table look-up instructions take nibbles.
+"""
 
 
 def num_parts(bits: int) -> int:
@@ -60,7 +65,7 @@ def num_planes(bits: int) -> int:
 
 
 def to_planes(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """uint8 `[..., width]` to `[..., code_bytes]`."""
+    """Packs uint8 codes `[..., width]` into planes `[..., code_bytes]`."""
     nibbles = codes.unflatten(-1, (-1, len(FIELDS[bits]), 2))
     pairs = nibbles[..., 0] | nibbles[..., 1] << 4
     planes = [torch.zeros_like(pairs[..., 0]) for _ in range(num_planes(bits))]
@@ -71,7 +76,7 @@ def to_planes(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def from_planes(packed: torch.Tensor, bits: int) -> torch.Tensor:
-    """The inverse of `to_planes`."""
+    """Reverses `to_planes`."""
     planes = packed.chunk(num_planes(bits), -1)
     parts = []
     for fields in FIELDS[bits]:
@@ -81,26 +86,29 @@ def from_planes(packed: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 class Placement(NamedTuple):
-    """Where one segment lives. Offsets are in bytes from the start of the page."""
+    """Locates one segment in a page. Offsets are in bytes from the start of the page."""
 
     width: int
     bits: int
     start: int
-    """The segment's first coordinate in the mapped vector."""
+    """The segment starts at this coordinate of the mapped vector."""
     offset: int
     token_stride: int
     byte_stride: int
     scale_offset: int
-    """The pair that holds token 0's first scale; later tokens follow every four bytes."""
+    """The pair at this offset holds token 0's first scale. Later tokens follow every 4 bytes."""
     scale_half: int
+    """The scale is the first (0) or the second (1) bfloat16 of its pair."""
 
 
 @dataclass(frozen=True)
 class PageLayout:
+    """Computes the size of a page, and the place in it of each key and value segment."""
+
     keys: tuple[Segment, ...]
     values: tuple[Segment, ...]
     latent: bool = False
-    """Whether the values are the keys' leading segments, stored once, as in MLA."""
+    """If true, the values are the keys' leading segments and are stored once, as in MLA."""
 
     def __post_init__(self) -> None:
         if self.latent and self.values != self.keys[: len(self.values)]:
@@ -172,4 +180,5 @@ def _scales(segments: tuple[Segment, ...]) -> int:
 
 
 def _overrun(values: tuple[Segment, ...]) -> int:
+    """Returns the bytes per token that the CPU kernels may read past a value segment's end."""
     return max((-(segment.width // num_parts(segment.bits)) % 16 for segment in values), default=0)

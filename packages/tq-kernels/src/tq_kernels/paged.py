@@ -1,4 +1,4 @@
-"""What the kernels are given: one layer's memory, and the sequences of one step."""
+"""Defines the kernels' arguments: one layer's memory, one step's sequences, and the scoring."""
 
 import functools
 from dataclasses import dataclass
@@ -11,21 +11,21 @@ from tq_kernels.layout import PageLayout
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 NO_SCORE = -1e30
-"""The softmax peak of a row that has seen nothing. Finite, so that differences are never NaN."""
+"""A row's running maximum starts at this. It is finite, so that differences are never NaN."""
 
 QUEUE_BYTES = 64 << 20
-"""On a GPU, the most bytes of new tokens that several layers leave waiting for the encoder."""
+"""On a GPU, the new tokens that several layers queue for the encoder take at most this much."""
 
 page_layout = functools.cache(PageLayout)
 
 
 @dataclass(frozen=True, eq=False)
 class LayerCache:
-    """One layer's codecs and memory pools, all on one device. Only the last axes need be dense.
+    """Holds one layer's codecs and memory pools, on one device. Only the last axes must be dense.
 
-    - `pages`: uint8 `[blocks, kv_heads, layout.page_bytes]`. Every token is stored here.
-    - `recent` and `sinks`: `[blocks, kv_heads, block_tokens, key_dim + value_dim]` in the model's
-      dtype, holding exact copies of the newest tokens and of the first `num_sinks`.
+    - `pages`: uint8 `[blocks, num_kv_heads, layout.page_bytes]`. Every token is stored here.
+    - `recent` and `sinks`: `[blocks, num_kv_heads, block_tokens, key_dim + value_dim]` in the
+      model's dtype, holding exact copies of the newest tokens and of the first `num_sinks`.
 
     With `latent`, as in MLA, a value is the leading part of its key and nothing more is stored.
     `values` is then that part's codec, and `keys` is `ShapedCodec.join([values, rest])`.
@@ -40,12 +40,17 @@ class LayerCache:
     latent: bool = False
 
     def __post_init__(self) -> None:
-        heads, dim = self.num_kv_heads, self.keys.dim + (0 if self.latent else self.values.dim)
-        check_tensor("pages", self.pages, (None, heads, self.layout.page_bytes), torch.uint8, self)
-        check_tensor("recent", self.recent, (None, heads, None, dim), self.recent.dtype, self)
-        check_tensor("sinks", self.sinks, (None, heads, None, dim), self.recent.dtype, self)
+        num_kv_heads = self.num_kv_heads
+        dim = self.keys.dim if self.latent else self.keys.dim + self.values.dim
+        check_tensor(
+            "pages", self.pages, (None, num_kv_heads, self.layout.page_bytes), torch.uint8, self
+        )
+        check_tensor(
+            "recent", self.recent, (None, num_kv_heads, None, dim), self.recent.dtype, self
+        )
+        check_tensor("sinks", self.sinks, (None, num_kv_heads, None, dim), self.recent.dtype, self)
         for codec in self.keys, self.values:
-            check_tensor("a codec's mean", codec.mean, (heads, None), torch.float32, self)
+            check_tensor("a codec's mean", codec.mean, (num_kv_heads, None), torch.float32, self)
         if self.recent.dtype not in DTYPES:
             raise ValueError(f"exact tokens must be one of {DTYPES}, not {self.recent.dtype}")
 
@@ -55,7 +60,7 @@ class LayerCache:
 
     @property
     def value_offset(self) -> int:
-        """Where the value starts in an exact token."""
+        """Returns the index at which the value starts in an exact token."""
         return 0 if self.latent else self.keys.dim
 
     @functools.cached_property
@@ -65,7 +70,7 @@ class LayerCache:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """The sequences of one step. Tensors are int32, on the cache's device.
+    """Describes the sequences of one step. Tensors are int32, on the cache's device.
 
     Sequence `i` has `seq_lens[i]` tokens, of which the last `query_starts[i + 1] - query_starts[i]`
     are new (perhaps none). They begin at row `query_starts[i] - query_starts[0]` of the step's
@@ -92,7 +97,7 @@ class Batch:
     def __post_init__(self) -> None:
         for name, tensor in vars(self).items():
             if isinstance(tensor, torch.Tensor):
-                rows = self.size + (name == "query_starts")
+                rows = self.size + 1 if name == "query_starts" else self.size
                 shape = (rows, None) if name.endswith("table") else (rows,)
                 _check(name, tensor, shape, torch.int32, self.seq_lens.device)
 
@@ -103,7 +108,7 @@ class Batch:
 
 @dataclass(frozen=True, eq=False)
 class Scoring:
-    """How products of queries and keys become attention weights.
+    """Describes how products of queries and keys become attention weights.
 
     Scores are `scale` times the product, then `soft_cap * tanh(score / soft_cap)`. A query sees
     only its last `sliding_window` tokens, itself included; earlier blocks may have been freed.
@@ -121,18 +126,21 @@ class Scoring:
                 raise ValueError(f"{name} must be positive or None, not {value}")
 
 
-Shape = tuple[int | None, ...]
+ExpectedShape = tuple[int | None, ...]
 
 
 def check_tensor(
-    name: str, tensor: torch.Tensor, shape: Shape, dtype: torch.dtype, cache: LayerCache
+    name: str, tensor: torch.Tensor, shape: ExpectedShape, dtype: torch.dtype, cache: LayerCache
 ) -> None:
-    """Kernels work on raw addresses, so a mismatch must never reach them. None is any size."""
+    """Raises `ValueError` unless `tensor` fits, since the kernels work on raw addresses.
+
+    A `None` in `shape` allows any size.
+    """
     _check(name, tensor, shape, dtype, cache.pages.device)
 
 
 def _check(
-    name: str, tensor: torch.Tensor, shape: Shape, dtype: torch.dtype, device: torch.device
+    name: str, tensor: torch.Tensor, shape: ExpectedShape, dtype: torch.dtype, device: torch.device
 ) -> None:
     sizes = tensor.shape
     if sizes != shape and (

@@ -1,4 +1,4 @@
-"""The layout's bit fields and the codebooks as arrays indexed by bit count, for compiled code."""
+"""Exposes the layout's bit fields and the codebooks to compiled code, as arrays indexed by bits."""
 
 import numpy as np
 import torch
@@ -7,21 +7,23 @@ from tq_core import Segment
 from tq_core.codebook import nearest
 from tq_kernels.layout import FIELDS, num_parts, num_planes
 
-REACH = 128
-"""Levels are integers, so the boundaries between them are multiples of a half, and
-`floor(2 * x) + REACH`, clamped to `[0, 2 * REACH)`, determines the level nearest to `x`."""
+NEAREST_OFFSET = 128
+"""The `NEAREST_*` tables are indexed by `floor(2 * x) + NEAREST_OFFSET`, clamped to their size.
+
+Levels are integers, so the boundaries between them are multiples of a half.
+"""
 
 _SIZE = max(FIELDS) + 1
 
 PARTS = np.zeros(_SIZE, np.int64)
 PLANES = np.zeros(_SIZE, np.int64)
 SHIFTS = np.zeros((_SIZE, 4, 3), np.int64)
-"""`[bits, pair of parts, plane]`, as is `MASKS`, which is zero where there is no field."""
+"""This and `MASKS` are `[bits, pair of parts, plane]`. A mask is zero where there is no field."""
 MASKS = np.zeros((_SIZE, 4, 3), np.int64)
 LEVELS = np.zeros((_SIZE, 16), np.int8)
 TARGET_RMS = np.zeros(_SIZE, np.float32)
-NEAREST_CODE = np.zeros((_SIZE, 2 * REACH), np.uint8)
-NEAREST_LEVEL = np.zeros((_SIZE, 2 * REACH), np.float32)
+NEAREST_CODE = np.zeros((_SIZE, 2 * NEAREST_OFFSET), np.uint8)
+NEAREST_LEVEL = np.zeros((_SIZE, 2 * NEAREST_OFFSET), np.float32)
 
 
 def _fill(bits: int) -> None:
@@ -31,7 +33,7 @@ def _fill(bits: int) -> None:
             SHIFTS[bits, pair, plane], MASKS[bits, pair, plane] = shift, mask
     segment = Segment(1, bits)
     LEVELS[bits, : 2**bits], TARGET_RMS[bits] = segment.levels, segment.target_rms
-    cells = torch.arange(-REACH, REACH, device="cpu") / 2
+    cells = torch.arange(-NEAREST_OFFSET, NEAREST_OFFSET, device="cpu") / 2
     NEAREST_CODE[bits] = nearest(cells.double(), cells.new_tensor(segment.levels).double()).numpy()
     NEAREST_LEVEL[bits] = LEVELS[bits, NEAREST_CODE[bits]]
 

@@ -1,7 +1,7 @@
-"""Vectorised, threaded CPU kernels, compiled by numba on first use and cached on disk."""
+"""Provides vectorised, threaded CPU kernels, which numba compiles on first use and caches."""
 
 from tq_kernels.cpu.attention import attend
 from tq_kernels.cpu.encode import store
-from tq_kernels.twin import read
+from tq_kernels.reference import read
 
 __all__ = ["attend", "read", "store"]

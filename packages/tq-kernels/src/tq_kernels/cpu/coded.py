@@ -1,4 +1,4 @@
-"""Attention over pages, in 8-bit integer arithmetic.
+"""Implements attention over pages in 8-bit integer arithmetic.
 
 Queries and softmax weights are rounded to bytes. That error is about a tenth of a 4-bit code's.
 """
@@ -10,7 +10,7 @@ from numba import float32, int8, int32, uint8
 
 from tq_kernels.cpu import memory, panels
 from tq_kernels.cpu.linear import add_product, add_scaled, dot, fill_zeros
-from tq_kernels.cpu.memory import Pool, Side
+from tq_kernels.cpu.memory import CodecView, PoolView
 from tq_kernels.cpu.simd import (
     Pointer,
     convert,
@@ -22,14 +22,14 @@ from tq_kernels.cpu.simd import (
     pointer,
     save,
 )
-from tq_kernels.cpu.softmax import Block, absorb, cap_scores, keep_lanes
+from tq_kernels.cpu.softmax import RowBlock, cap_scores, keep_lanes, softmax_step
 from tq_kernels.layout import LEVEL_BIAS, MAX_SEGMENTS, PAGE_TOKENS, Placement
 from tq_kernels.tables import PARTS
 
 _OS_PAGE = np.int64(mmap.PAGESIZE)
-_AHEAD = 2
-"""The page that is this many after the current one is being prefetched."""
-_BURST = 8
+_PREFETCH_DISTANCE = 2
+"""The kernel prefetches the page that is this many after the current one."""
+_TLB_BURST = 8
 """A prefetch that misses the TLB stalls. Touching this many pages at once overlaps the stalls."""
 _TINY = 1e-30
 _QUERY_HEADER = 2
@@ -38,26 +38,35 @@ _QUERY_HEADER = 2
 
 @jit
 def attend_pages(
-    block: Block, rows: int, keys: Side, values: Side, pages: Pool, source: tuple[int, ...]
+    block: RowBlock,
+    rows: int,
+    keys: CodecView,
+    values: CodecView,
+    pages: PoolView,
+    source: tuple[int, ...],
 ) -> None:
-    """Start `block`'s softmax with positions `low` up to `high` of one sequence and head."""
+    """Starts `block`'s softmax with positions `low` up to `high` of one sequence and KV head."""
     seq, head, low, high, page_bytes = source
     for row in range(rows):
         _map_query(block, row, keys, head)
         fill_zeros(block.coded_output + row * block.stride, block.stride)
-    trips = 0
-    for side in keys, values:
-        for segment in range(side.num_segments):
-            trips += panels.loop_trips(memory.placement(side, segment), rows)
-    block.cursor[1] = page_bytes // (2 * trips) + 1
-    translated, last = low // PAGE_TOKENS, (high - 1) // PAGE_TOKENS
-    for column in range(translated, last + 1):
-        if translated <= column + _AHEAD:
-            for later in range(translated, min(translated + _BURST, last + 1)):
-                memory.touch(memory.block_at(pages, seq, head, later), page_bytes, _OS_PAGE)
-            translated += _BURST
+    num_prefetches = 0
+    for codec in keys, values:
+        for segment in range(codec.num_segments):
+            num_prefetches += panels.count_prefetches(memory.placement(codec, segment), rows)
+    block.cursor[1] = page_bytes // (2 * num_prefetches) + 1
+    next_untouched, last = low // PAGE_TOKENS, (high - 1) // PAGE_TOKENS
+    for column in range(next_untouched, last + 1):
+        if next_untouched <= column + _PREFETCH_DISTANCE:
+            for later in range(next_untouched, min(next_untouched + _TLB_BURST, last + 1)):
+                memory.prefetch_range(
+                    memory.block_at(pages, seq, head, later), page_bytes, _OS_PAGE
+                )
+            next_untouched += _TLB_BURST
         page = memory.block_at(pages, seq, head, column)
-        block.cursor[0] = memory.block_address(pages, seq, head, min(column + _AHEAD, last))
+        block.cursor[0] = memory.block_address(
+            pages, seq, head, min(column + _PREFETCH_DISTANCE, last)
+        )
         first = max(low - column * PAGE_TOKENS, 0)
         end = min(high - column * PAGE_TOKENS, PAGE_TOKENS)
         for segment in range(keys.num_segments):
@@ -65,7 +74,9 @@ def attend_pages(
         for row in range(rows):
             if block.soft_cap:
                 cap_scores(block, row, block.offset[row])
-            absorb(block, row, max(first, block.oldest[row] - column * PAGE_TOKENS), end, False)
+            softmax_step(
+                block, row, max(first, block.oldest[row] - column * PAGE_TOKENS), end, False
+            )
         lane = 0
         for segment in range(values.num_segments):
             place = memory.placement(values, segment)
@@ -76,12 +87,13 @@ def attend_pages(
 
 
 @inlined
-def _query_slot(block: Block, row: int, segment: int) -> Pointer:
+def _query_slot(block: RowBlock, row: int, segment: int) -> Pointer:
     return block.query_codes + (row * block.stride + segment * (block.stride // MAX_SEGMENTS))
 
 
 @jit
-def _map_query(block: Block, row: int, keys: Side, head: int) -> None:
+def _map_query(block: RowBlock, row: int, keys: CodecView, head: int) -> None:
+    """Maps one row's query into each key segment's space, and rounds it to int8."""
     query, mapped = block.queries + row * block.stride, block.panel
     block.offset[row] = dot(query, pointer(keys.mean, float32) + head * keys.dim, keys.dim)
     for segment in range(keys.num_segments):
@@ -99,16 +111,17 @@ def _map_query(block: Block, row: int, keys: Side, head: int) -> None:
             a, b = abs(mapped[i]), abs(mapped[i + 1])
             c, d = abs(mapped[i + count // 2]), abs(mapped[i + count // 2 + 1])
             step = max(step, max(a, b, c, d) * float32(1 / 127), (a + b + c + d) * float32(1 / 254))
-        slot, total = _query_slot(block, row, segment), float32(0)
+        slot, code_sum = _query_slot(block, row, segment), float32(0)
         for i in range(count):
             code = np.rint(mapped[i] / step)
             pointer(slot + _QUERY_HEADER, int8)[i] = int32(code)
-            total += code
-        slot[0], slot[1] = step, total * LEVEL_BIAS
+            code_sum += code
+        slot[0], slot[1] = step, code_sum * LEVEL_BIAS
 
 
 @inlined
-def _score(block: Block, rows: int, page: Pointer, place: Placement, segment: int) -> None:
+def _score(block: RowBlock, rows: int, page: Pointer, place: Placement, segment: int) -> None:
+    """Adds one key segment's term to the scores of every row, for one page."""
     panel, groups = pointer(block.panel, uint8), panels.key_groups(place)
     panels.expand_keys(page, place, panel, block.cursor)
     save(block.spare, panels.scales(page, place))
@@ -123,17 +136,23 @@ def _score(block: Block, rows: int, page: Pointer, place: Placement, segment: in
 
 @inlined
 def _accumulate(
-    block: Block, rows: int, page: Pointer, place: Placement, output: Pointer, first: int, end: int
+    block: RowBlock,
+    rows: int,
+    page: Pointer,
+    place: Placement,
+    output: Pointer,
+    first: int,
+    end: int,
 ) -> None:
+    """Rounds every row's weights to bytes, and adds one value segment's weighted sum."""
     panel, lanes = pointer(block.panel, uint8), panels.value_lanes(place)
     stride = panels.value_group_bytes(place)
     panels.expand_values(page, place, panel, block.cursor)
     save(block.spare, keep_lanes(panels.scales(page, place), first, end, 0))
     # Rounding has a long chain of dependent steps. In a loop of their own, the rows overlap.
     for row in range(rows):
-        weights = load(block.scores + row * PAGE_TOKENS, PAGE_TOKENS) * load(
-            block.spare, PAGE_TOKENS
-        )
+        row_scores = block.scores + row * PAGE_TOKENS
+        weights = load(row_scores, PAGE_TOKENS) * load(block.spare, PAGE_TOKENS)
         early, late = halves(weights)
         step = max_lane(early + late) * float32(1 / 255) + float32(_TINY)
         save(
@@ -144,14 +163,14 @@ def _accumulate(
     for row in range(rows):
         codes, step = pointer(block.weights, uint8) + row * PAGE_TOKENS, block.step[row]
         for lane in range(0, lanes, 64):
-            total = output + (row * block.stride + lane)
+            acc = output + (row * block.stride + lane)
             products = panels.value_products(panel + 4 * lane, codes, stride, block.cursor)
-            save(total, products * step + load(total, 64) * block.decay[row])
+            save(acc, products * step + load(acc, 64) * block.decay[row])
 
 
 @jit
-def _unmap(block: Block, row: int, values: Side, head: int) -> None:
-    """Back to the model's coordinates, and to the scores that exact tokens have."""
+def _unmap(block: RowBlock, row: int, values: CodecView, head: int) -> None:
+    """Maps a row's output back to model coordinates, and adds the mean's score to `row_max`."""
     coded, output = block.coded_output + row * block.stride, block.output + row * block.stride
     for segment in range(values.num_segments):
         place = memory.placement(values, segment)
@@ -164,6 +183,6 @@ def _unmap(block: Block, row: int, values: Side, head: int) -> None:
     synthesis = pointer(values.synthesis, float32) + head * values.width * values.dim
     add_product(output, block.spare, synthesis, values.width, values.dim)
     value_mean = pointer(values.mean, float32) + head * values.dim
-    add_scaled(output, value_mean, block.total[row], values.dim)
+    add_scaled(output, value_mean, block.row_sum[row], values.dim)
     if not block.soft_cap:
-        block.peak[row] += block.offset[row]
+        block.row_max[row] += block.offset[row]

@@ -1,4 +1,4 @@
-"""The fused store: centre, map, round with feedback, pack, and copy the exact tokens."""
+"""Implements the fused store: centre, map, round with feedback, pack, and copy exact tokens."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,18 +9,25 @@ from numba import float32, uint8, uint16
 
 from tq_kernels.cpu import memory
 from tq_kernels.cpu.linear import add_product, add_scaled, dot, fill_zeros
-from tq_kernels.cpu.memory import BFLOAT16, Pool, Rows, Side, Step
+from tq_kernels.cpu.memory import BFLOAT16, CodecView, PoolView, StepView, TensorView
 from tq_kernels.cpu.simd import Pointer, jit, load, pointer, save
-from tq_kernels.cpu.threads import Kernel, job_at, job_type, launcher, take_seat, take_ticket
+from tq_kernels.cpu.threads import (
+    ParallelKernel,
+    job_at,
+    job_type,
+    next_task_index,
+    next_thread_index,
+    runs_eagerly,
+)
 from tq_kernels.layout import PAGE_TOKENS, Placement
 from tq_kernels.paged import Batch, LayerCache
 from tq_kernels.tables import (
     MASKS,
     NEAREST_CODE,
     NEAREST_LEVEL,
+    NEAREST_OFFSET,
     PARTS,
     PLANES,
-    REACH,
     SHIFTS,
     TARGET_RMS,
 )
@@ -28,95 +35,105 @@ from tq_kernels.tables import (
 _SCRATCH_VECTORS = 4
 
 
-class _Scratch(NamedTuple):
+class _ScratchView(NamedTuple):
     address: int
     stride: int
 
 
-class _Encoder(NamedTuple):
+class _EncoderView(NamedTuple):
     analysis: int
     feedback: int
     probe: int
 
 
-class _Job(NamedTuple):
-    scratch: _Scratch
-    key_encoder: _Encoder
-    value_encoder: _Encoder
-    key: Rows
-    value: Rows
-    step: Step
-    keys: Side
-    values: Side
-    pages: Pool
-    recent: Pool
-    sinks: Pool
+class _StoreJob(NamedTuple):
+    scratch: _ScratchView
+    key_encoder: _EncoderView
+    value_encoder: _EncoderView
+    key: TensorView
+    value: TensorView
+    step: StepView
+    keys: CodecView
+    values: CodecView
+    pages: PoolView
+    recent: PoolView
+    sinks: PoolView
 
 
-_JOB = job_type(_Job)
+_JOB = job_type(_StoreJob)
 
 
-def _encoder(codec: Any) -> _Encoder:
-    return _Encoder(codec.analysis.data_ptr(), codec.feedback.data_ptr(), codec.probe.data_ptr())
-
-
-@launcher
-def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
-    threads, described = torch.get_num_threads(), memory.describe(cache, batch)
-    longest = max(max(side.dim, side.width) for side in described[1:3])
-    share = _SCRATCH_VECTORS * longest
-    scratch = memory.empty(threads * share)
-    job = (
-        _Scratch(scratch.data_ptr(), share),
-        _encoder(cache.keys),
-        _encoder(cache.values),
-        memory.rows(key),
-        memory.rows(value),
-        *described,
+def _encoder_view(codec: Any) -> _EncoderView:
+    return _EncoderView(
+        codec.analysis.data_ptr(), codec.feedback.data_ptr(), codec.probe.data_ptr()
     )
-    _store(job, threads)
+
+
+@runs_eagerly
+def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
+    step, keys, values, pages, recent, sinks = memory.describe(cache, batch)
+    num_threads = torch.get_num_threads()
+    floats_per_thread = _SCRATCH_VECTORS * max(keys.dim, keys.width, values.dim, values.width)
+    scratch = memory.empty(num_threads * floats_per_thread)
+    job = _StoreJob(
+        _ScratchView(scratch.data_ptr(), floats_per_thread),
+        _encoder_view(cache.keys),
+        _encoder_view(cache.values),
+        memory.tensor_view(key),
+        memory.tensor_view(value),
+        step,
+        keys,
+        values,
+        pages,
+        recent,
+        sinks,
+    )
+    _store(job, num_threads)
 
 
 def _store_tasks(address: Pointer) -> None:
-    """A task is one head's tokens in one page, because neighbours' values share cache lines."""
+    """Runs on every thread, and stores the tasks that it claims.
+
+    A task is one head's tokens in one page, because neighbouring tokens' values share cache lines.
+    """
     job = job_at(address, _JOB)
-    scratch = pointer(job.scratch.address, float32) + take_seat(job) * job.scratch.stride
-    ticket, task = take_ticket(job), 0
+    scratch = pointer(job.scratch.address, float32) + next_thread_index(job) * job.scratch.stride
+    claimed, task = next_task_index(job), 0
     for head in range(job.step.num_kv_heads):
         for seq in range(job.step.num_seqs):
             row, start, count = memory.new_tokens(job.step, seq)
             position, end = start, start + count
             while position < end:
                 stop = min(end, (position // PAGE_TOKENS + 1) * PAGE_TOKENS)
-                if task == ticket:
-                    for own in range(position, stop):
-                        _store_token(job, seq, head, row + own - start, own, end, scratch)
-                    ticket = take_ticket(job)
+                if task == claimed:
+                    for current in range(position, stop):
+                        _store_token(job, seq, head, row + current - start, current, end, scratch)
+                    claimed = next_task_index(job)
                 position, task = stop, task + 1
 
 
-_store = Kernel(_store_tasks, _Job)
+_store = ParallelKernel(_store_tasks, _StoreJob)
 
 
 @jit
 def _store_token(
-    job: _Job, seq: int, head: int, row: int, position: int, end: int, scratch: Pointer
+    job: _StoreJob, seq: int, head: int, row: int, position: int, end: int, scratch: Pointer
 ) -> None:
-    k, v = memory.row_at(job.key, row, head), memory.row_at(job.value, row, head)
+    key, value = memory.row_at(job.key, row, head), memory.row_at(job.value, row, head)
     page = memory.block_at(job.pages, seq, head, position // PAGE_TOKENS)
-    slot, dtype, offset = position % PAGE_TOKENS, job.step.dtype, job.step.value_offset
-    _encode(k, dtype, job.keys, job.key_encoder, head, page, slot, scratch)
-    if offset:
-        _encode(v, dtype, job.values, job.value_encoder, head, page, slot, scratch)
+    slot, dtype, value_offset = position % PAGE_TOKENS, job.step.dtype, job.step.value_offset
+    _encode(key, dtype, job.keys, job.key_encoder, head, page, slot, scratch)
+    if value_offset:
+        _encode(value, dtype, job.values, job.value_encoder, head, page, slot, scratch)
     for pool, kept in (
         (job.recent, end - position <= job.recent.columns * job.recent.block_tokens),
         (job.sinks, position < job.step.num_sinks),
     ):
         if kept:
             target = memory.token_at(pool, seq, head, position)
-            _copy(target, k, job.keys.dim * job.step.itemsize)
-            if offset:
-                _copy(target + offset, v, job.values.dim * job.step.itemsize)
+            _copy(target, key, job.keys.dim * job.step.itemsize)
+            if value_offset:
+                _copy(target + value_offset, value, job.values.dim * job.step.itemsize)
 
 
 @jit
@@ -129,25 +146,26 @@ def _copy(target: Pointer, source: Pointer, count: int) -> None:
 def _encode(
     source: Pointer,
     dtype: int,
-    side: Side,
-    encoder: _Encoder,
+    codec: CodecView,
+    encoder: _EncoderView,
     head: int,
     page: Pointer,
     slot: int,
     scratch: Pointer,
 ) -> None:
-    dim, width = side.dim, side.width
+    """Encodes one vector into token `slot` of `page`, as `ShapedCodec.encode` does."""
+    dim, width = codec.dim, codec.width
     centred, target, probe = scratch, scratch + dim, scratch + (dim + width)
     codes = pointer(probe + width, uint8)
     memory.read_floats(centred, source, dim, dtype)
-    add_scaled(centred, pointer(side.mean, float32) + head * dim, float32(-1), dim)
+    add_scaled(centred, pointer(codec.mean, float32) + head * dim, float32(-1), dim)
     fill_zeros(target, 2 * width)
     add_product(
         target, centred, pointer(encoder.analysis, float32) + head * dim * width, dim, width
     )
     add_product(probe, centred, pointer(encoder.probe, float32) + head * dim * width, dim, width)
-    for segment in range(side.num_segments):
-        place = memory.placement(side, segment)
+    for segment in range(codec.num_segments):
+        place = memory.placement(codec, segment)
         first = place.start
         feedback = pointer(encoder.feedback, float32) + ((head * width + first) * width + first)
         centred[0] = _round(target + first, probe + first, feedback, width, place, codes)
@@ -166,21 +184,21 @@ def _round(
     place: Placement,
     codes: Pointer,
 ) -> float:
-    """Fill `codes` and return the scale. `pending` starts as the target and is used up."""
+    """Fills `codes` and returns the scale. `pending` starts as the target and is overwritten."""
     width, bits = place.width, place.bits
-    wanted, achieved = dot(probe, pending, width), float32(0)
+    target_product, rounded_product = dot(probe, pending, width), float32(0)
     rms = float32(math.sqrt(dot(pending, pending, width) / width))
     gain = TARGET_RMS[bits] / rms if rms > 0 else float32(0)
     for i in range(width):
         pending[i] *= gain
     for i in range(width):
-        cell = float32(2) * pending[i] + float32(REACH)
-        nearest = int(min(cell, float32(2 * REACH - 1))) if cell > 0 else 0
+        cell = float32(2) * pending[i] + float32(NEAREST_OFFSET)
+        nearest = int(min(cell, float32(2 * NEAREST_OFFSET - 1))) if cell > 0 else 0
         level, codes[i] = NEAREST_LEVEL[bits, nearest], NEAREST_CODE[bits, nearest]
-        achieved += probe[i] * level
+        rounded_product += probe[i] * level
         done = i // 16 * 16
         add_scaled(pending + done, feedback + (i * stride + done), level - pending[i], width - done)
-    return wanted / achieved if achieved != 0 else float32(0)
+    return target_product / rounded_product if rounded_product != 0 else float32(0)
 
 
 @jit

@@ -1,4 +1,4 @@
-"""Two operations that portable IR cannot express well: a byte look-up and a byte dot product."""
+"""Emits the two operations that portable IR expresses badly: byte look-up and byte dot product."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ def _features(context: Any) -> set[str]:
 def _by_register(
     builder: ir.IRBuilder, registers: int, emit: Callable[..., ir.Value], *vectors: ir.Value
 ) -> ir.Value:
-    """Apply `emit` to each of a power-of-two number of slices, and join the results."""
+    """Applies `emit` to each of a power-of-two number of slices, and joins the results."""
     if registers == 1:
         return emit(*vectors)
     results = []
@@ -62,65 +62,70 @@ def emit_lookup(
 
 
 def emit_dot8(
-    builder: ir.IRBuilder, features: set[str], total: ir.Value, *operands: ir.Value
+    builder: ir.IRBuilder, features: set[str], acc: ir.Value, *operands: ir.Value
 ) -> ir.Value:
     def sum_neighbours(x: ir.Value) -> ir.Value:
         even, odd = (shuffle(builder, x, x, range(i, x.type.count, 2)) for i in range(2))
         return builder.add(even, odd)
 
-    def vnni(total: ir.Value, *operands: ir.Value) -> ir.Value:
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.count}"
-        words = [builder.bitcast(operand, total.type) for operand in operands]
+    def vnni(acc: ir.Value, *operands: ir.Value) -> ir.Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * acc.type.count}"
+        words = [builder.bitcast(operand, acc.type) for operand in operands]
         return call(
             builder,
             name,
-            total.type,
-            call(builder, name, total.type, total, *words[:2]),
+            acc.type,
+            call(builder, name, acc.type, acc, *words[:2]),
             *words[2:],
         )
 
-    def multiply_add(total: ir.Value, *operands: ir.Value) -> ir.Value:
-        shorts = ir.VectorType(I16, 2 * total.type.count)
+    def multiply_add(acc: ir.Value, *operands: ir.Value) -> ir.Value:
+        shorts = ir.VectorType(I16, 2 * acc.type.count)
         on_bytes, on_shorts = {
             8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
             16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
-        }[total.type.count]
+        }[acc.type.count]
         sums = builder.add(*(call(builder, on_bytes, shorts, *operands[i : i + 2]) for i in (0, 2)))
         ones = ir.Constant(shorts, [1] * shorts.count)
-        return builder.add(total, call(builder, on_shorts, total.type, sums, ones))
+        return builder.add(acc, call(builder, on_shorts, acc.type, sums, ones))
 
-    def portable(total: ir.Value, *operands: ir.Value) -> ir.Value:
-        shorts = ir.VectorType(I16, 4 * total.type.count)
+    def portable(acc: ir.Value, *operands: ir.Value) -> ir.Value:
+        shorts = ir.VectorType(I16, 4 * acc.type.count)
         products = [
             builder.mul(builder.zext(unsigned, shorts), builder.sext(signed, shorts))
             for unsigned, signed in (operands[:2], operands[2:])
         ]
         sums = sum_neighbours(builder.add(*products))
         widened = builder.sext(sums, ir.VectorType(I32, sums.type.count))
-        return builder.add(total, sum_neighbours(widened))
+        return builder.add(acc, sum_neighbours(widened))
 
-    lanes = 16 if "avx512bw" in features else 8 if "avx2" in features else 4
+    if "avx512bw" in features:
+        lanes = 16
+    elif "avx2" in features:
+        lanes = 8
+    else:
+        lanes = 4
     if features & {"avx512vnni", "avxvnni"}:
         emit = vnni
+    elif "avx2" in features:
+        emit = multiply_add
     else:
-        emit = multiply_add if "avx2" in features else portable
-    return _by_register(builder, total.type.count // lanes, emit, total, *operands)
+        emit = portable
+    return _by_register(builder, acc.type.count // lanes, emit, acc, *operands)
 
 
 @intrinsic
 def lookup(_: Any, table: Any, indices: Any) -> Lowering:
-    """`table[indices]`, for 16 bytes of table and byte indices below 16."""
+    """Returns `table[indices]`, for a table of 16 bytes and byte indices below 16."""
     return indices(table, indices), lambda c, b, s, args: emit_lookup(b, _features(c), *args)
 
 
 @intrinsic
-def dot8(
-    _: Any, total: Any, unsigned0: Any, signed0: Any, unsigned1: Any, signed1: Any
-) -> Lowering:
-    """Add to each int32 lane the eight products of the bytes that lie in it.
+def dot8(_: Any, acc: Any, unsigned0: Any, signed0: Any, unsigned1: Any, signed1: Any) -> Lowering:
+    """Adds to each int32 lane the eight products of the bytes that lie in it.
 
     The four products in each 16-bit half of a lane must sum within int16, whatever their signs.
     That lets processors without a dot instruction widen once for two vectors.
     """
-    signature = total(total, unsigned0, signed0, unsigned1, signed1)
+    signature = acc(acc, unsigned0, signed0, unsigned1, signed1)
     return signature, lambda c, b, s, args: emit_dot8(b, _features(c), *args)

@@ -1,4 +1,4 @@
-"""Small float32 linear algebra on pointers. Every length is a multiple of 16."""
+"""Implements small float32 linear algebra on pointers. Every length is a multiple of 16."""
 
 from numba import float32
 
@@ -25,21 +25,21 @@ def add_scaled(target: Pointer, source: Pointer, factor: float, count: int) -> N
 
 @jit
 def dot(a: Pointer, b: Pointer, count: int) -> float:
-    total = splat(float32(0), 16)
+    acc = splat(float32(0), 16)
     for i in range(0, count, 16):
-        total = load(a + i, 16) * load(b + i, 16) + total
-    return sum_lanes(total)
+        acc = load(a + i, 16) * load(b + i, 16) + acc
+    return sum_lanes(acc)
 
 
 @jit
 def add_product(target: Pointer, vector: Pointer, matrix: Pointer, rows: int, columns: int) -> None:
-    """`target += vector @ matrix`, for any number of `rows`."""
+    """Computes `target += vector @ matrix`. Unlike other lengths, `rows` may be any number."""
     wide = columns // 64 * 64
     for column in range(0, wide, 64):
-        total = load(target + column, 64)
+        acc = load(target + column, 64)
         for row in range(rows):
-            total = load(matrix + (row * columns + column), 64) * vector[row] + total
-        save(target + column, total)
+            acc = load(matrix + (row * columns + column), 64) * vector[row] + acc
+        save(target + column, acc)
     for column in range(wide, columns, 16):
         rest = load(target + column, 16)
         for row in range(rows):

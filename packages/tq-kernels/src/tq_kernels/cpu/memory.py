@@ -1,8 +1,8 @@
-"""Tensors as the addresses and byte strides that make up a kernel's job."""
+"""Describes tensors by the addresses and byte strides that make up a kernel's job."""
 
 import functools
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,16 +29,16 @@ FLOAT32, BFLOAT16 = DTYPES.index(torch.float32), DTYPES.index(torch.bfloat16)
 _PLACEMENT_FIELDS = len(Placement._fields)
 
 
-class Rows(NamedTuple):
-    """`[tokens, heads, dim]`"""
+class TensorView(NamedTuple):
+    """Locates a `[tokens, heads, head_dim]` tensor."""
 
     address: int
     token_stride: int
     head_stride: int
 
 
-class Pool(NamedTuple):
-    """`[blocks, heads, ...]` with its block table."""
+class PoolView(NamedTuple):
+    """Locates a `[blocks, num_kv_heads, ...]` pool and its block table."""
 
     address: int
     block_stride: int
@@ -50,8 +50,8 @@ class Pool(NamedTuple):
     columns: int
 
 
-class Side(NamedTuple):
-    """The codec and the placements of the keys, or of the values."""
+class CodecView(NamedTuple):
+    """Locates the codec and the placements of the keys, or of the values."""
 
     dim: int
     width: int
@@ -61,7 +61,9 @@ class Side(NamedTuple):
     num_segments: int
 
 
-class Step(NamedTuple):
+class StepView(NamedTuple):
+    """Locates a batch's lengths, and describes the layer's exact tokens."""
+
     query_starts: int
     seq_lens: int
     exact_starts: int
@@ -71,36 +73,38 @@ class Step(NamedTuple):
     dtype: int
     itemsize: int
     value_offset: int
-    """In bytes, in an exact token. Values with none are the keys' leading part."""
+    """The value starts at this byte of an exact token. Values at zero are part of the key."""
 
 
 def empty(floats: int) -> torch.Tensor:
     return torch.empty(floats, dtype=torch.float32, device="cpu")
 
 
-def rows(tensor: torch.Tensor) -> Rows:
+def tensor_view(tensor: torch.Tensor) -> TensorView:
     (token_stride, head_stride, _), size = tensor.stride(), tensor.itemsize
-    return Rows(tensor.data_ptr(), token_stride * size, head_stride * size)
+    return TensorView(tensor.data_ptr(), token_stride * size, head_stride * size)
 
 
-def _pool(pool: torch.Tensor, block_tokens: int) -> tuple[int, ...]:
+def _pool_fields(pool: torch.Tensor, block_tokens: int) -> tuple[int, ...]:
+    """Returns the fields of a `PoolView` that do not depend on the batch."""
     block, head, token = (stride * pool.itemsize for stride in pool.stride()[:3])
     return pool.data_ptr(), block, head, token, block_tokens
 
 
-def _table(table: torch.Tensor) -> tuple[int, ...]:
+def _table_fields(table: torch.Tensor) -> tuple[int, ...]:
+    """Returns the fields of a `PoolView` that describe its block table."""
     return table.data_ptr(), table.stride(0), table.shape[1]
 
 
 @functools.cache
 def _placement_table(placements: tuple[Placement, ...]) -> tuple[int, NDArray[np.int64]]:
-    """The cache keeps the array alive for as long as its address is in use."""
+    """Returns the placements as an array, with its address. Memoizing keeps the array alive."""
     table = np.array(placements, np.int64)
     return table.ctypes.data, table
 
 
-def _side(codec: Codec, placements: tuple[Placement, ...]) -> Side:
-    return Side(
+def _codec_view(codec: Codec, placements: tuple[Placement, ...]) -> CodecView:
+    return CodecView(
         codec.dim,
         codec.width,
         codec.mean.data_ptr(),
@@ -110,103 +114,108 @@ def _side(codec: Codec, placements: tuple[Placement, ...]) -> Side:
     )
 
 
-def _describe_cache(cache: LayerCache) -> tuple[Any, ...]:
-    size = cache.recent.itemsize
-    return (
-        (
-            cache.num_kv_heads,
-            cache.num_sinks,
-            DTYPES.index(cache.recent.dtype),
-            size,
-            cache.value_offset * size,
-        ),
-        _side(cache.keys, cache.layout.key_placements),
-        _side(cache.values, cache.layout.value_placements),
-        _pool(cache.pages, PAGE_TOKENS),
-        _pool(cache.recent, cache.recent.shape[2]),
-        _pool(cache.sinks, cache.sinks.shape[2]),
-    )
-
-
-def _describe_batch(batch: Batch) -> tuple[Any, ...]:
-    lengths = batch.query_starts, batch.seq_lens, batch.exact_starts
-    tables = batch.page_table, batch.recent_table, batch.sink_table
-    return (*(tensor.data_ptr() for tensor in lengths), batch.size), *map(_table, tables)
-
-
 def _cache_addresses(cache: LayerCache) -> list[int]:
     keys, values = cache.keys, cache.values
-    pools = cache.pages, cache.recent, cache.sinks
-    return [
-        x.data_ptr() for x in (*pools, keys.mean, keys.synthesis, values.mean, values.synthesis)
-    ]
+    pools = [cache.pages, cache.recent, cache.sinks]
+    codec_tensors = [keys.mean, keys.synthesis, values.mean, values.synthesis]
+    return [tensor.data_ptr() for tensor in pools + codec_tensors]
 
 
-# Both are frozen, and a cache serves many steps as a batch serves many layers.
-_described: weakref.WeakKeyDictionary[LayerCache | Batch, tuple[Any, ...]] = (
-    weakref.WeakKeyDictionary()
-)
+class _CacheFields:
+    """Holds the parts of the views that depend only on the cache."""
+
+    def __init__(self, cache: LayerCache) -> None:
+        dtype, itemsize = DTYPES.index(cache.recent.dtype), cache.recent.itemsize
+        value_offset = cache.value_offset * itemsize
+        self.addresses = _cache_addresses(cache)
+        self.step = cache.num_kv_heads, cache.num_sinks, dtype, itemsize, value_offset
+        self.keys = _codec_view(cache.keys, cache.layout.key_placements)
+        self.values = _codec_view(cache.values, cache.layout.value_placements)
+        self.pages = _pool_fields(cache.pages, PAGE_TOKENS)
+        self.recent = _pool_fields(cache.recent, cache.recent.shape[2])
+        self.sinks = _pool_fields(cache.sinks, cache.sinks.shape[2])
 
 
-def describe(cache: LayerCache, batch: Batch) -> tuple[Any, ...]:
-    """The fields of a `Step`, both `Side`s, and the `Pool`s of pages, recent tokens and sinks."""
+class _BatchFields:
+    """Holds the parts of the views that depend only on the batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.step = (
+            batch.query_starts.data_ptr(),
+            batch.seq_lens.data_ptr(),
+            batch.exact_starts.data_ptr(),
+            batch.size,
+        )
+        self.pages = _table_fields(batch.page_table)
+        self.recent = _table_fields(batch.recent_table)
+        self.sinks = _table_fields(batch.sink_table)
+
+
+# Caches and batches are frozen. A cache serves many steps, and a batch serves many layers.
+_cache_fields: weakref.WeakKeyDictionary[LayerCache, _CacheFields] = weakref.WeakKeyDictionary()
+_batch_fields: weakref.WeakKeyDictionary[Batch, _BatchFields] = weakref.WeakKeyDictionary()
+
+
+def describe(
+    cache: LayerCache, batch: Batch
+) -> tuple[StepView, CodecView, CodecView, PoolView, PoolView, PoolView]:
+    """Returns views of the step, the keys, the values, the pages, recent tokens and sinks."""
+    of_cache = _cache_fields.get(cache)
     # A tensor's memory can move between steps: sending it to another process makes it shared.
-    known, addresses = _described.get(cache), _cache_addresses(cache)
-    if known is None or known[0] != addresses:
-        known = _described[cache] = addresses, *_describe_cache(cache)
-    _, shape, keys, values, pages, recent, sinks = known
-    lengths, page_table, recent_table, sink_table = _described.get(batch) or _described.setdefault(
-        batch, _describe_batch(batch)
-    )
+    if of_cache is None or of_cache.addresses != _cache_addresses(cache):
+        of_cache = _cache_fields[cache] = _CacheFields(cache)
+    of_batch = _batch_fields.get(batch)
+    if of_batch is None:
+        of_batch = _batch_fields[batch] = _BatchFields(batch)
     return (
-        lengths + shape,
-        keys,
-        values,
-        pages + page_table,
-        recent + recent_table,
-        sinks + sink_table,
+        StepView._make(of_batch.step + of_cache.step),
+        of_cache.keys,
+        of_cache.values,
+        PoolView._make(of_cache.pages + of_batch.pages),
+        PoolView._make(of_cache.recent + of_batch.recent),
+        PoolView._make(of_cache.sinks + of_batch.sinks),
     )
 
 
 @inlined
-def placement(side: Side, segment: int) -> Placement:
-    p = pointer(side.placements, int64) + segment * _PLACEMENT_FIELDS
+def placement(codec: CodecView, segment: int) -> Placement:
+    p = pointer(codec.placements, int64) + segment * _PLACEMENT_FIELDS
     return Placement(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7])
 
 
 @jit
-def new_tokens(step: Step, seq: int) -> tuple[int, int, int]:
-    """The row of a sequence's first new token, that token's position, and how many there are."""
+def new_tokens(step: StepView, seq: int) -> tuple[int, int, int]:
+    """Returns a sequence's first new token's index in the step, its position, and their count."""
     starts = pointer(step.query_starts, int32)
     count = starts[seq + 1] - starts[seq]
     return starts[seq] - starts[0], pointer(step.seq_lens, int32)[seq] - count, count
 
 
 @jit
-def row_at(tensor: Rows, token: int, head: int) -> Pointer:
+def row_at(tensor: TensorView, token: int, head: int) -> Pointer:
     return pointer(tensor.address + token * tensor.token_stride + head * tensor.head_stride, uint8)
 
 
 @jit
-def block_address(pool: Pool, seq: int, head: int, column: int) -> int:
+def block_address(pool: PoolView, seq: int, head: int, column: int) -> int:
     block = pointer(pool.table, int32)[seq * pool.table_stride + column]
     return pool.address + block * pool.block_stride + head * pool.head_stride
 
 
 @jit
-def block_at(pool: Pool, seq: int, head: int, column: int) -> Pointer:
+def block_at(pool: PoolView, seq: int, head: int, column: int) -> Pointer:
     return pointer(block_address(pool, seq, head, column), uint8)
 
 
 @jit
-def token_at(pool: Pool, seq: int, head: int, position: int) -> Pointer:
+def token_at(pool: PoolView, seq: int, head: int, position: int) -> Pointer:
     block = block_at(pool, seq, head, position // pool.block_tokens % pool.columns)
     return block + position % pool.block_tokens * pool.token_stride
 
 
 @inlined
-def touch(start: Pointer, count: int, step: int) -> None:
-    """Prefetch every `step`th of `count` bytes, and the last."""
+def prefetch_range(start: Pointer, count: int, step: int) -> None:
+    """Prefetches every `step`th of `count` bytes, and the last one."""
     for i in range(0, count, step):
         prefetch(start + i)
     prefetch(start + (count - 1))
@@ -214,7 +223,7 @@ def touch(start: Pointer, count: int, step: int) -> None:
 
 @jit
 def read_floats(target: Pointer, source: Pointer, count: int, dtype: int) -> None:
-    """Widen `count` numbers, a multiple of 16, to float32."""
+    """Widens `count` numbers, a multiple of 16, to float32."""
     for i in range(0, count, 16):
         if dtype == FLOAT32:
             save(target + i, load(pointer(source, float32) + i, 16))
@@ -226,7 +235,7 @@ def read_floats(target: Pointer, source: Pointer, count: int, dtype: int) -> Non
 
 @jit
 def write_floats(target: Pointer, source: Pointer, count: int, dtype: int) -> None:
-    """The inverse of `read_floats`, rounding to the nearest, ties to even."""
+    """Reverses `read_floats`, rounding to nearest with ties to even."""
     for i in range(0, count, 16):
         x = load(source + i, 16)
         if dtype == FLOAT32:

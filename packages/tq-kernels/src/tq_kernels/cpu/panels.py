@@ -1,4 +1,4 @@
-"""A page's codes as int8 panels in the first-level cache, and products with them.
+"""Expands a page's codes to int8 panels in the first-level cache, and multiplies with them.
 
 A panel is `[groups, lanes, 4]`: four consecutive terms of the sum for each output lane, which is
 how byte dot products take them. For keys the lanes are tokens; for values, coordinates. Expanding
@@ -37,7 +37,10 @@ Pair = tuple[int, int]
 
 
 class _Expansion(NamedTuple):
-    """The steps are the panel's bytes from one word of a row to the next, and between parts."""
+    """Says where a segment's codes are, and where their levels go.
+
+    In the panel, a row's words are `word_step` bytes apart, and its parts `part_step` bytes.
+    """
 
     source: Pointer
     panel: Pointer
@@ -49,7 +52,7 @@ class _Expansion(NamedTuple):
 
 @inlined
 def fetch_ahead(cursor: Pointer) -> None:
-    """Prefetch from the address `cursor[0]`, and move it on by twice `cursor[1]`.
+    """Prefetches from the address `cursor[0]`, and advances it by twice `cursor[1]`.
 
     Every inner loop calls this. Prefetching a page in bursts stalls as long as not prefetching.
     """
@@ -61,13 +64,13 @@ def fetch_ahead(cursor: Pointer) -> None:
 
 @inlined
 def num_columns(place: Placement) -> int:
-    """By a shift, since this runs for every page and division is slow."""
+    """Returns a plane's byte columns. It shifts, since division is too slow for every page."""
     return place.width >> (PARTS[place.bits] // 4 + 1)
 
 
 @jit
-def loop_trips(place: Placement, rows: int) -> int:
-    """About how often one segment of one page calls `fetch_ahead`."""
+def count_prefetches(place: Placement, rows: int) -> int:
+    """Returns roughly how often one segment of one page calls `fetch_ahead`."""
     return place.width // 4 // PARTS[place.bits] + rows * (place.width // 8)
 
 
@@ -80,7 +83,7 @@ def _every_fourth(source: Pointer, stride: int, far: int) -> Vector:
 
 @inlined
 def _transposed(source: Pointer, stride: int, far: int) -> tuple[Vector, Vector, Vector, Vector]:
-    """Four 32-bit words from eight rows and from eight more at `far`, as one vector per word."""
+    """Loads four 32-bit words from eight rows and eight more at `far`, as one vector per word."""
     a, b = _every_fourth(source, stride, far), _every_fourth(source + stride, stride, far)
     c = _every_fourth(source + 2 * stride, stride, far)
     d = _every_fourth(source + 3 * stride, stride, far)
@@ -102,8 +105,8 @@ def _field(plane: Vector, bits: int, pair: int, index: int) -> Vector:
 
 
 @inlined
-def _put(target: Pointer, levels: Vector, far: int) -> None:
-    """If `far` is not zero, the second half goes that many bytes after the first."""
+def _save_levels(target: Pointer, levels: Vector, far: int) -> None:
+    """Saves `levels`. If `far` is not zero, the second half goes `far` bytes after the first."""
     if far:
         low, high = halves(levels)
         save(target, low)
@@ -113,70 +116,78 @@ def _put(target: Pointer, levels: Vector, far: int) -> None:
 
 
 @inlined
-def _emit(
+def _decode_words(
     bits: int, planes: tuple[Vector, Vector, Vector], table: Vector, target: Pointer, steps: Pair
 ) -> None:
+    """Looks up the levels of every part in one word of each plane, and saves them."""
     stride, far = steps
     for pair in range(PARTS[bits] // 2):
         nibbles = _field(planes[0], bits, pair, 0)
         nibbles = nibbles | _field(planes[1], bits, pair, 1) | _field(planes[2], bits, pair, 2)
         low, high = nibbles & 0x0F0F0F0F, nibbles >> 4 & 0x0F0F0F0F
-        _put(target + 2 * pair * stride, lookup(table, view(low, uint8)), far)
-        _put(target + (2 * pair + 1) * stride, lookup(table, view(high, uint8)), far)
+        _save_levels(target + 2 * pair * stride, lookup(table, view(low, uint8)), far)
+        _save_levels(target + (2 * pair + 1) * stride, lookup(table, view(high, uint8)), far)
 
 
 @inlined
-def _expand_as(bits: int, shape: Pair, strides: Pair, folded: bool, job: _Expansion) -> None:
-    """`folded` is for eight rows, which fill half a vector. Their later words fill the rest."""
+def _expand_as(bits: int, shape: Pair, strides: Pair, folded: bool, expansion: _Expansion) -> None:
+    """Expands a segment of `shape` (rows, words) with `strides` (row, plane) into the panel.
+
+    `folded` is for eight rows, which fill only half a vector. Their later words fill the rest.
+    """
     rows, words = shape
     row_stride, plane_stride = strides
-    far, steps = 8 * row_stride, (job.part_step, 0)
+    far, steps = 8 * row_stride, (expansion.part_step, 0)
     if folded:
         words //= 2
-        far, steps = 4 * words, (job.part_step, words * job.word_step)
-    table = _levels(bits) + job.bias
-    # Backwards, so that a ragged last vector is overwritten by the part that it runs into.
+        far, steps = 4 * words, (expansion.part_step, words * expansion.word_step)
+    table = _levels(bits) + expansion.bias
+    # Go backwards, so that a ragged last vector is overwritten by the part that it runs into.
     for row in range((rows - 1) // 16 * 16, -1, -16):
         for word in range(0, words, 4):
-            start = job.source + (row * row_stride + 4 * word)
-            target = job.panel + (4 * row + word * job.word_step)
-            fetch_ahead(job.cursor)
+            start = expansion.source + (row * row_stride + 4 * word)
+            target = expansion.panel + (4 * row + word * expansion.word_step)
+            fetch_ahead(expansion.cursor)
             a = b = c = _transposed(start, row_stride, far)
             if PLANES[bits] == 3:
                 b = _transposed(start + plane_stride, row_stride, far)
                 c = _transposed(start + 2 * plane_stride, row_stride, far)
-            _emit(bits, (a[0], b[0], c[0]), table, target, steps)
+            _decode_words(bits, (a[0], b[0], c[0]), table, target, steps)
             if word + 1 < words:
-                _emit(bits, (a[1], b[1], c[1]), table, target + job.word_step, steps)
+                _decode_words(bits, (a[1], b[1], c[1]), table, target + expansion.word_step, steps)
             if word + 2 < words:
-                _emit(bits, (a[2], b[2], c[2]), table, target + 2 * job.word_step, steps)
+                _decode_words(
+                    bits, (a[2], b[2], c[2]), table, target + 2 * expansion.word_step, steps
+                )
             if word + 3 < words:
-                _emit(bits, (a[3], b[3], c[3]), table, target + 3 * job.word_step, steps)
+                _decode_words(
+                    bits, (a[3], b[3], c[3]), table, target + 3 * expansion.word_step, steps
+                )
 
 
 @jit
-def _expand(bits: int, shape: Pair, strides: Pair, job: _Expansion) -> None:
-    """Each branch inlines a copy in which the bit fields, or the shape too, are constants.
+def _expand(bits: int, shape: Pair, strides: Pair, expansion: _Expansion) -> None:
+    """Calls `_expand_as`, inlining copies in which the bits, or the shape too, are constants.
 
     The constant shapes are those of head sizes 128 and 64 that gain the most.
     """
     four, three = np.int64(4), np.int64(3)
     if bits == 4 and strides[0] == PAGE_TOKENS:
-        _expand_as(four, (shape[0], _TOKEN_GROUPS), (PAGE_TOKENS, 0), False, job)
+        _expand_as(four, (shape[0], _TOKEN_GROUPS), (PAGE_TOKENS, 0), False, expansion)
     elif bits == 4 and strides[0] == 32:
-        _expand_as(four, (PAGE_TOKENS, 8), (32, 0), False, job)
+        _expand_as(four, (PAGE_TOKENS, 8), (32, 0), False, expansion)
     elif bits == 4:
-        _expand_as(four, shape, strides, False, job)
+        _expand_as(four, shape, strides, False, expansion)
     elif bits == 3 and shape[0] == 8:
-        _expand_as(three, (8, _TOKEN_GROUPS), (PAGE_TOKENS, 8 * PAGE_TOKENS), True, job)
+        _expand_as(three, (8, _TOKEN_GROUPS), (PAGE_TOKENS, 8 * PAGE_TOKENS), True, expansion)
     elif bits == 3 and strides[0] == 24:
-        _expand_as(three, (PAGE_TOKENS, 2), (24, 8), False, job)
+        _expand_as(three, (PAGE_TOKENS, 2), (24, 8), False, expansion)
     elif bits == 3:
-        _expand_as(three, shape, strides, False, job)
+        _expand_as(three, shape, strides, False, expansion)
     elif bits == 2:
-        _expand_as(np.int64(2), shape, strides, False, job)
+        _expand_as(np.int64(2), shape, strides, False, expansion)
     else:
-        _expand_as(np.int64(1), shape, strides, False, job)
+        _expand_as(np.int64(1), shape, strides, False, expansion)
 
 
 @inlined
@@ -187,12 +198,12 @@ def key_groups(place: Placement) -> int:
 
 @jit
 def expand_keys(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer) -> None:
-    """Levels plus `LEVEL_BIAS`, part by part, each part padded to a whole group."""
+    """Fills `panel` with levels plus `LEVEL_BIAS`, part by part, each padded to a whole group."""
     columns = num_columns(place)
     words = (columns + 3) // 4
     part_step = words * _GROUP_BYTES
-    job = _Expansion(page + place.offset, panel, LEVEL_BIAS, _GROUP_BYTES, part_step, cursor)
-    _expand(place.bits, (PAGE_TOKENS, words), (place.token_stride, columns), job)
+    expansion = _Expansion(page + place.offset, panel, LEVEL_BIAS, _GROUP_BYTES, part_step, cursor)
+    _expand(place.bits, (PAGE_TOKENS, words), (place.token_stride, columns), expansion)
 
 
 @inlined
@@ -202,13 +213,13 @@ def value_lanes(place: Placement) -> int:
 
 @inlined
 def value_group_bytes(place: Placement) -> int:
-    """One vector longer than the lanes, for a ragged last part to run into."""
+    """Returns a group's size, with one spare vector for a ragged last part to overrun into."""
     return 4 * value_lanes(place) + 64
 
 
 @inlined
 def _four_tokens(source: Pointer, stride: int) -> Vector:
-    """16 columns of four rows, as one 32-bit word per column."""
+    """Loads 16 columns of four rows, as one 32-bit word per column."""
     ab_low, ab_high = interleave(load(source, 16), load(source + stride, 16))
     cd_low, cd_high = interleave(load(source + 2 * stride, 16), load(source + 3 * stride, 16))
     first, second = interleave(view(ab_low, uint16), view(cd_low, uint16))
@@ -218,7 +229,7 @@ def _four_tokens(source: Pointer, stride: int) -> Vector:
 
 @jit
 def _expand_latent(source: Pointer, place: Placement, panel: Pointer, cursor: Pointer) -> None:
-    """`expand_values` for a segment that is stored as a key."""
+    """Does the work of `expand_values` for a segment that is stored as a key."""
     bits, stride, columns = place.bits, place.token_stride, num_columns(place)
     for group in range(_TOKEN_GROUPS):
         for column in range((columns - 1) // 16 * 16, -1, -16):
@@ -226,65 +237,69 @@ def _expand_latent(source: Pointer, place: Placement, panel: Pointer, cursor: Po
             start = source + (4 * group * stride + column)
             a = b = c = _four_tokens(start, stride)
             if PLANES[bits] == 3:
-                b, c = (
-                    _four_tokens(start + columns, stride),
-                    _four_tokens(start + 2 * columns, stride),
-                )
+                b = _four_tokens(start + columns, stride)
+                c = _four_tokens(start + 2 * columns, stride)
             target = panel + (group * value_group_bytes(place) + 4 * column)
-            _emit(bits, (a, b, c), _levels(bits), target, (4 * columns, 0))
+            _decode_words(bits, (a, b, c), _levels(bits), target, (4 * columns, 0))
 
 
 @jit
 def expand_values(page: Pointer, place: Placement, panel: Pointer, cursor: Pointer) -> None:
-    """Signed levels, with the lanes ordered part by part."""
+    """Fills `panel` with signed levels, with the lanes ordered part by part."""
     if place.byte_stride == 1:
         _expand_latent(page + place.offset, place, panel, cursor)
         return
     columns = num_columns(place)
-    job = _Expansion(page + place.offset, panel, 0, value_group_bytes(place), 4 * columns, cursor)
-    _expand(place.bits, (columns, _TOKEN_GROUPS), (PAGE_TOKENS, columns * PAGE_TOKENS), job)
+    expansion = _Expansion(
+        page + place.offset, panel, 0, value_group_bytes(place), 4 * columns, cursor
+    )
+    _expand(place.bits, (columns, _TOKEN_GROUPS), (PAGE_TOKENS, columns * PAGE_TOKENS), expansion)
 
 
 @inlined
-def _everywhere(four_bytes: Pointer) -> Vector:
+def _broadcast_word(four_bytes: Pointer) -> Vector:
     return view(splat(pointer(four_bytes, int32)[0], 64), uint8)
 
 
 @inlined
 def key_products(panel: Pointer, query: Pointer, groups: int, cursor: Pointer) -> Vector:
-    """An int8 query times 64 tokens. Group `i` shares a 16-bit sum with `i + groups / 2`."""
-    total = splat(int32(0), 64)
+    """Multiplies an int8 query with 64 tokens.
+
+    Group `i` shares a 16-bit sum with group `i + groups / 2`.
+    """
+    acc = splat(int32(0), 64)
     for i in range(groups // 2):
         j = i + groups // 2
         fetch_ahead(cursor)
-        total = dot8(
-            total,
+        acc = dot8(
+            acc,
             load(panel + i * _GROUP_BYTES, _GROUP_BYTES),
-            _everywhere(query + 4 * i),
+            _broadcast_word(query + 4 * i),
             load(panel + j * _GROUP_BYTES, _GROUP_BYTES),
-            _everywhere(query + 4 * j),
+            _broadcast_word(query + 4 * j),
         )
-    return convert(total, float32)
+    return convert(acc, float32)
 
 
 @inlined
 def value_products(panel: Pointer, weights: Pointer, stride: int, cursor: Pointer) -> Vector:
-    """uint8 weights times 64 lanes. Token `t` shares a 16-bit sum with `t + 32`."""
-    total = splat(int32(0), 64)
+    """Multiplies uint8 weights with 64 lanes. Token `t` shares a 16-bit sum with `t + 32`."""
+    acc = splat(int32(0), 64)
     for i in range(_TOKEN_GROUPS // 2):
         j = i + _TOKEN_GROUPS // 2
         fetch_ahead(cursor)
-        total = dot8(
-            total,
-            _everywhere(weights + 4 * i),
+        acc = dot8(
+            acc,
+            _broadcast_word(weights + 4 * i),
             load(panel + i * stride, _GROUP_BYTES),
-            _everywhere(weights + 4 * j),
+            _broadcast_word(weights + 4 * j),
             load(panel + j * stride, _GROUP_BYTES),
         )
-    return convert(total, float32)
+    return convert(acc, float32)
 
 
 @inlined
 def scales(page: Pointer, place: Placement) -> Vector:
+    """Returns one segment's scales for a page's tokens, as float32."""
     pairs = load(pointer(page + place.scale_offset, uint32), PAGE_TOKENS)
     return view(pairs >> 16 * place.scale_half << 16, float32)

@@ -1,4 +1,4 @@
-"""Typed pointers and fixed-size vectors for numba, with the same meaning on every processor.
+"""Adds typed pointers and fixed-size vectors to numba, with one meaning on every processor.
 
 Vectors may be wider than the machine's registers; LLVM splits them. Lane counts are literals.
 """
@@ -25,7 +25,7 @@ inlined = numba.njit(**_INTERNAL, forceinline=True)
 
 
 class PointerType(types.CPointer):
-    """Indexed like a C pointer; adding an integer moves it by that many elements."""
+    """Behaves like a C pointer: adding an integer advances it by that many elements."""
 
 
 class VectorType(types.Type):
@@ -66,7 +66,7 @@ def _broadcast(context: Any, builder: Any, value: Any, source: Any, vector: Vect
 
 @intrinsic
 def pointer(_: Any, address: Any, dtype: Any) -> Lowering:
-    """An integer address, or another pointer, as a pointer to `dtype`."""
+    """Casts an integer address, or another pointer, to a pointer to `dtype`."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         convert = builder.inttoptr if isinstance(address, types.Integer) else builder.bitcast
@@ -121,14 +121,14 @@ def splat(_: Any, value: Any, lanes: Any) -> Lowering:
 
 @intrinsic
 def view(_: Any, vector: Any, dtype: Any) -> Lowering:
-    """The same bits as lanes of another type."""
+    """Reinterprets the same bits as lanes of another type."""
     result = VectorType(dtype.dtype, vector.lanes * vector.dtype.bitwidth // dtype.dtype.bitwidth)
     return result(vector, dtype), lambda c, b, s, args: b.bitcast(args[0], c.get_value_type(result))
 
 
 @intrinsic
 def convert(_: Any, vector: Any, dtype: Any) -> Lowering:
-    """Each lane's value in another type. Integers widen as unsigned; floats truncate."""
+    """Converts each lane's value to another type. Integers widen as unsigned; floats truncate."""
     source, target = vector.dtype, dtype.dtype
     result = VectorType(target, vector.lanes)
     if isinstance(source, types.Float):
@@ -146,7 +146,7 @@ def convert(_: Any, vector: Any, dtype: Any) -> Lowering:
 
 @intrinsic
 def swap_float16(_: Any, vector: Any) -> Lowering:
-    """float16 bit patterns in uint16 lanes to float32, or back."""
+    """Converts float16 bit patterns in uint16 lanes to float32, or float32 back to them."""
     widen = vector.dtype == types.uint16
     result = VectorType(types.float32 if widen else types.uint16, vector.lanes)
 
@@ -160,7 +160,7 @@ def swap_float16(_: Any, vector: Any) -> Lowering:
 
 
 def _define(symbol: Callable[..., Any], on_integers: str, on_floats: str = "") -> None:
-    """An operator on a vector and a second vector or a scalar."""
+    """Defines an operator between a vector and either a second vector or a scalar."""
     type_callable(symbol)(lambda _: lambda a, b: a if isinstance(a, VectorType) else None)
 
     @lower_builtin(symbol, VectorType, types.Any)
@@ -189,7 +189,7 @@ def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 @intrinsic
 def maximum(_: Any, vector: Any, floor: Any) -> Lowering:
-    """Of floats and a scalar. NaN lanes stay NaN."""
+    """Returns the larger of each float lane and the scalar `floor`. NaN lanes stay NaN."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _larger(builder, args[0], _broadcast(context, builder, args[1], floor, vector))
@@ -218,7 +218,7 @@ sum_lanes = _reduction(ir.IRBuilder.fadd)
 
 @intrinsic
 def interleave(_: Any, a: Any, b: Any) -> Lowering:
-    """Within every 16 bytes, alternate the lanes of `a` and `b`: the low halves, then the high."""
+    """Alternates the lanes of `a` and `b` within every 16 bytes: the low halves, then the high."""
     span = 128 // a.dtype.bitwidth
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Run compiled code on PyTorch's own OpenMP threads.
+"""Runs compiled code on PyTorch's own OpenMP threads.
 
 A second thread pool would compete with PyTorch's, whose threads spin between operations. A kernel
 takes one *job*: nested named tuples of integers and floats, which it sees as a C structure.
@@ -23,19 +23,35 @@ from numba.extending import intrinsic
 from tq_kernels import tables
 from tq_kernels.cpu.simd import Lowering
 
-# Looking through PyTorch's extension module finds the OpenMP runtime that it is linked to.
-_parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-_parallel.restype = None
-
 _COUNTERS = 2
+"""The atomic counters of `next_thread_index` and `next_task_index` precede the job in memory."""
 
-launcher = torch.compiler.disable
-"""Decorates each function that puts addresses into a job, so that `torch.compile` runs it as it is.
+runs_eagerly = torch.compiler.disable
+"""Keeps `torch.compile` out of a function that puts tensors' addresses into a job.
 
 A job's tensors are kept alive by that function's variables. Compiled, the function would free each
 tensor after the last use of its variable, which comes before the kernel runs.
 """
+
+
+@functools.cache
+def _gomp_parallel() -> Any:
+    """Returns `GOMP_parallel` from the OpenMP runtime that PyTorch's extension is linked to."""
+    try:
+        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except AttributeError as error:
+        raise RuntimeError(
+            "TurboQuant's CPU kernels run on PyTorch's OpenMP threads, and this build of PyTorch "
+            "has no GOMP_parallel. Use a Linux build of PyTorch, or a GPU."
+        ) from error
+    function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    function.restype = None
+    return function
+
+
+def _parallel(entry: int, job: Any, num_threads: int, flags: int) -> None:
+    """Calls the function at the address `entry` on every thread, and waits for all of them."""
+    _gomp_parallel()(entry, job, num_threads, flags)
 
 
 def _dtype(cls: Any) -> np.dtype[Any]:
@@ -53,6 +69,7 @@ def _format(dtype: np.dtype[Any]) -> str:
 
 
 def job_type(cls: type) -> types.Record:
+    """Returns the numba record type that has the fields of the named tuple `cls`."""
     return numba.from_dtype(_dtype(cls))
 
 
@@ -63,8 +80,8 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + constants).hexdigest()[:16]
 
 
-class Kernel:
-    """Wraps `entry(address)`, which every thread runs. It is compiled on first use."""
+class ParallelKernel:
+    """Runs `entry(address)` on every thread, and compiles it on first use."""
 
     def __init__(self, entry: Callable[[Any], None], job: type) -> None:
         self._entry = entry
@@ -77,15 +94,15 @@ class Kernel:
         self._entry.__qualname__ += f"_{_source_digest()}"
         return numba.cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(self._entry)
 
-    def __call__(self, job: tuple[tuple[Any, ...], ...], threads: int) -> None:
+    def __call__(self, job: tuple[tuple[Any, ...], ...], num_threads: int) -> None:
         memory = self._buffer()
         self._struct.pack_into(memory, 0, *itertools.chain(*job))
-        _parallel(self._compiled.address, memory, threads, 0)
+        _parallel(self._compiled.address, memory, num_threads, 0)
 
 
 @intrinsic
 def job_at(_: Any, address: Any, kind: Any) -> Lowering:
-    """The job behind an entry's argument. `kind` comes from `job_type`."""
+    """Returns the job at the address that an entry receives. `kind` comes from `job_type`."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         start = builder.gep(args[0], [ir.IntType(64)(8 * _COUNTERS)])
@@ -96,7 +113,7 @@ def job_at(_: Any, address: Any, kind: Any) -> Lowering:
 
 def _counter(index: int) -> Any:
     @intrinsic
-    def take(_: Any, job: Any) -> Lowering:
+    def increment(_: Any, job: Any) -> Lowering:
         def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             word = ir.IntType(64)
             counter = builder.gep(
@@ -106,11 +123,11 @@ def _counter(index: int) -> Any:
 
         return types.int64(job), lower
 
-    return take
+    return increment
 
 
-take_seat = _counter(0)
-"""Called once by each thread, it numbers them from zero."""
+next_thread_index = _counter(0)
+"""Numbers the threads from zero. Each thread calls it once."""
 
-take_ticket = _counter(1)
-"""The number of the next task that no thread has taken."""
+next_task_index = _counter(1)
+"""Claims the next task that no thread has taken, and returns its index."""

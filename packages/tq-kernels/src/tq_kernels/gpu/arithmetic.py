@@ -1,4 +1,4 @@
-"""Operations on tiles in registers that several kernels share."""
+"""Implements the operations on register tiles that several kernels share."""
 
 import triton
 import triton.language as tl
@@ -9,8 +9,8 @@ _FLOAT16_MAX = tl.constexpr(65504.0)
 
 
 @triton.jit
-def pinned(x: tl.tensor) -> tl.tensor:
-    """`x` itself, but kept in registers up to this point.
+def pin_in_registers(x: tl.tensor) -> tl.tensor:
+    """Returns `x` unchanged, but forces it to stay in registers up to this point.
 
     Triton otherwise sends a product's operand to shared memory as soon as it is loaded, and the
     loads that follow cannot start until it has arrived.
@@ -23,35 +23,35 @@ def pinned(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_bfloat16(x: tl.tensor, PINNED: tl.constexpr) -> tl.tensor:
-    """Round float32 two at a time, which is several times faster than Triton's own conversion."""
+    """Rounds float32 two at a time, which is several times faster than Triton's conversion."""
     asm: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
     return tl.inline_asm_elementwise(asm, "=r,r,r", [x], tl.bfloat16, is_pure=not PINNED, pack=2)
 
 
 @triton.jit
 def split_bfloat16(x: tl.tensor, PINNED: tl.constexpr = False) -> tl.tuple:
-    """One or two bfloat16 tensors whose sum is `x` to 16 bits."""
+    """Returns one or two bfloat16 tensors whose sum equals `x` to 16 bits of precision."""
     if x.dtype.is_bf16():
         terms = (x,)
     else:
-        rough = to_bfloat16(x.to(tl.float32), PINNED)
-        terms = (rough, to_bfloat16(x.to(tl.float32) - rough.to(tl.float32), PINNED))
+        high = to_bfloat16(x.to(tl.float32), PINNED)
+        terms = (high, to_bfloat16(x.to(tl.float32) - high.to(tl.float32), PINNED))
     return terms
 
 
 @triton.jit
-def precise_dot(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """`total + a @ b` on tensor cores, for operands from `split_bfloat16`."""
+def precise_dot(a: tl.tuple, b: tl.tuple, acc: tl.tensor) -> tl.tensor:
+    """Returns `acc + a @ b`, on tensor cores, for operands from `split_bfloat16`."""
     if len(a) > 1:
-        total = tl.dot(a[1], b[0], total)
+        acc = tl.dot(a[1], b[0], acc)
     if len(b) > 1:
-        total = tl.dot(a[0], b[1], total)
-    return tl.dot(a[0], b[0], total)
+        acc = tl.dot(a[0], b[1], acc)
+    return tl.dot(a[0], b[0], acc)
 
 
 @triton.jit
 def contain_nans(vectors: tl.tensor, lse: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """`vectors` as bfloat16. A row that is not finite becomes zeros, and its `lse` a NaN.
+    """Converts `vectors` to bfloat16. A non-finite row becomes zeros, and its `lse` a NaN.
 
     The merge multiplies other sequences' vectors by zero, so only the lse may carry a NaN to it.
     """
@@ -64,7 +64,7 @@ def contain_nans(vectors: tl.tensor, lse: tl.tensor) -> tuple[tl.tensor, tl.tens
 def softmax_step(
     scores: tl.tensor, row_max: tl.tensor, AXIS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the online softmax (Milakov and Gimelshein, 2018), over tokens along `AXIS`.
+    """Runs one step of the online softmax (Milakov and Gimelshein, 2018) along `AXIS`.
 
     Returns the tokens' weights, the factor for all earlier sums, and the new maximum.
     """
@@ -73,8 +73,8 @@ def softmax_step(
 
 
 @triton.jit
-def saturated(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """`x` as `DTYPE`. Quantization error can carry a float16 value past the largest one."""
+def saturating_cast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Casts with clamping, since quantization error can push a float16 past its maximum."""
     if DTYPE.is_fp16():
         x = tl.clamp(x, -_FLOAT16_MAX, _FLOAT16_MAX, tl.PropagateNan.ALL)
     return x.to(DTYPE)
@@ -87,7 +87,7 @@ def _log2(count: int) -> int:
 
 @triton.jit
 def split_interleaved(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """`x[:, i::COUNT]` for each `i`. `COUNT` is a power of two."""
+    """Returns `x[:, i::COUNT]` for each `i`. `COUNT` must be a power of two."""
     parts = (x,)
     for _ in tl.static_range(_log2(COUNT)):
         halves = [tl.split(part.reshape(part.shape[0], part.shape[1] // 2, 2)) for part in parts]
@@ -97,7 +97,7 @@ def split_interleaved(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def join_interleaved(parts: tl.tuple) -> tl.tensor:
-    """The inverse of `split_interleaved`."""
+    """Reverses `split_interleaved`."""
     for _ in tl.static_range(_log2(len(parts))):
         joined = ()
         for i in tl.static_range(len(parts) // 2):
@@ -107,6 +107,6 @@ def join_interleaved(parts: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def soft_capped(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """`cap * tanh(scores / cap)`"""
+def apply_soft_cap(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """Returns `cap * tanh(scores / cap)`."""
     return cap - 2 * cap / (1 + tl.exp2(tl.minimum(scores * (2 * LOG2_E / cap), 60)))

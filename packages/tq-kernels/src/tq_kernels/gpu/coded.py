@@ -1,4 +1,4 @@
-"""The second launch: attention over pages, on tensor cores, in the pieces of the work list.
+"""Implements a layer's second launch: attention over pages, one work list piece at a time.
 
 Tokens lie on the long side of each product and rows on the short one, so that a decode step's few
 rows waste little. Each part of a segment gets a product of its own, with the matching slice of the
@@ -8,55 +8,53 @@ Queries meet keys in float16, whose three extra bits matter when scores are larg
 values in bfloat16, because they are multiplied by the values' scales and need its range.
 """
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
 from tq_kernels.gpu.arithmetic import (
+    apply_soft_cap,
     contain_nans,
     join_interleaved,
-    soft_capped,
     softmax_step,
     split_interleaved,
 )
-from tq_kernels.gpu.lookup import levels, parts_of, planes_of
+from tq_kernels.gpu.lookup import levels, parts_of
 from tq_kernels.gpu.memory import (
     NO_SCORE,
     PAGE_TOKENS,
     MappedQueries,
-    Pages,
-    Results,
+    PagePool,
+    PartialAttention,
     Sequences,
-    Softmax,
+    SoftmaxParams,
     await_previous_launch,
-    oldest_seen,
     padded,
     placement,
     prefetch,
     release_next_launch,
+    window_start,
+)
+from tq_kernels.gpu.page_loads import (
+    PageSlots,
+    load_key_planes,
+    load_scales,
+    load_value_planes,
+    num_columns,
 )
 from tq_kernels.gpu.work import WorkList, load_task, piece_pages, program_start
 
 _LARGEST_QUERY = tl.constexpr(2.0**15)
-"""A task's queries are scaled to this size, which keeps them well inside float16's range."""
-
-
-class Slots(NamedTuple):
-    """Tokens of a page. With the first apart, the offsets are the same in each trip of a loop."""
-
-    first: Any
-    offsets: Any
+"""A task's queries are scaled to this magnitude, which is well inside float16's range."""
 
 
 @triton.jit(do_not_specialize=["page_table_stride", "num_tasks", "num_rows", "task_rows"])
 def attend_pages(
     mapped: MappedQueries,
-    pieces: Results,
-    pages: Pages,
+    pieces: PartialAttention,
+    pages: PagePool,
     work: WorkList,
     sequences: Sequences,
-    softmax: Softmax,
+    softmax: SoftmaxParams,
     page_table: tl.tensor,
     page_table_stride: tl.tensor,
     num_tasks: tl.tensor,
@@ -72,16 +70,19 @@ def attend_pages(
     PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Fill `pieces`, which is `[kv_heads, task_rows, slots]`. Grid: programs; KV heads."""
+    """Attends to this program's share of the pages, and writes one partial result per piece.
+
+    `pieces` is `[num_kv_heads, task_rows, slots]`. The grid is (programs, KV heads).
+    """
     release_next_launch(OVERLAP)
-    program, programs, kv_head = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
-    low_cost, high_cost, number = program_start(work, num_tasks, program, programs)
+    program, num_programs, kv_head = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    low_cost, high_cost, task_index = program_start(work, num_tasks, program, num_programs)
     head_pages = pages.data + kv_head.to(tl.int64) * pages.head_stride
     TILES: tl.constexpr = PAGE_TOKENS // TILE
-    continues = number < num_tasks
+    continues = task_index < num_tasks
     # Addresses hoisted out of this loop would hold registers all through the inner one.
     while tl.condition(continues, disable_licm=True):
-        task = load_task(work, number)
+        task = load_task(work, task_index)
         first_page, end_page = piece_pages(work, task, low_cost, high_cost)
         first_tile = first_page * TILES
         end_tile = tl.minimum(end_page * TILES, tl.cdiv(task.high, TILE))
@@ -89,51 +90,53 @@ def attend_pages(
         prefetch(table + first_page)
 
         row = task.first_row + tl.arange(0, ROWS)
-        index, live = kv_head.to(tl.int64) * num_rows + row, row < task.end_row
+        index, valid = kv_head.to(tl.int64) * num_rows + row, row < task.end_row
         await_previous_launch(OVERLAP)
-        queries, query_scale, offset = _load_queries(mapped, index, live, KEYS)
-        oldest = oldest_seen(sequences, row // GROUP + task.position_shift)
+        queries, query_scale, offset = _load_queries(mapped, index, valid, KEYS)
+        oldest = window_start(sequences, row // GROUP + task.position_shift)
 
-        sums = ()
+        acc = ()
         for s in tl.static_range(len(VALUES.placements)):
-            sums += (_zero_parts(placement(VALUES, s), ROWS),)
+            acc += (_zero_acc(placement(VALUES, s), ROWS),)
         row_max, row_sum = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
         lanes, length = tl.arange(0, TILE), (task.high - task.low).to(tl.uint32)
         for tile in tl.range(first_tile, end_tile, num_stages=STAGES):
             page = head_pages + _load_block(table, tile, TILES) * pages.block_stride
-            slots = Slots(((TILES - 1) & tile) * TILE, lanes)
-            # Unsigned, so that one comparison tests both ends.
-            seen = (tile * TILE - task.low + lanes).to(tl.uint32) < length
+            slots = PageSlots(((TILES - 1) & tile) * TILE, lanes)
+            # The comparison is unsigned, so that it tests both ends of the range at once.
+            in_range = (tile * TILE - task.low + lanes).to(tl.uint32) < length
 
-            scores, key_planes = _score(page, slots, queries, query_scale, KEYS, ROWS_LEFT, PTX)
-            if softmax.is_capped:
-                scores = soft_capped(scores + offset[None, :], softmax.soft_cap)
-            if sequences.slides:
+            scores, key_planes = _score_tile(
+                page, slots, queries, query_scale, KEYS, ROWS_LEFT, PTX
+            )
+            if softmax.has_soft_cap:
+                scores = apply_soft_cap(scores + offset[None, :], softmax.soft_cap)
+            if sequences.has_sliding_window:
                 in_window = lanes[:, None] >= (oldest - tile * TILE)[None, :]
                 scores = tl.where(in_window, scores, -float("inf"))
-            scores = tl.where(seen[:, None], scores, -float("inf"))
+            scores = tl.where(in_range[:, None], scores, -float("inf"))
             weights, decay, row_max = softmax_step(scores, row_max, 0)
             row_sum = row_sum * decay + tl.sum(weights, 0)
 
-            added = ()
+            new_acc = ()
             for s in tl.static_range(len(VALUES.placements)):
                 if VALUES.offset == 0:
                     planes = [plane.T for plane in key_planes[s]]
                 else:
-                    planes = _value_planes(page, slots, placement(VALUES, s))
+                    planes = load_value_planes(page, slots, placement(VALUES, s))
                 values = levels(planes, placement(VALUES, s).bits, tl.bfloat16, PTX)
-                scales = tl.where(seen, load_scales(page, slots, placement(VALUES, s)), 0)
+                scales = tl.where(in_range, load_scales(page, slots, placement(VALUES, s)), 0)
                 scaled = (weights * scales[:, None]).to(tl.bfloat16)
-                added += (_add(values, scaled, sums[s], decay, ROWS_LEFT),)
-            sums = added
+                new_acc += (_accumulate(values, scaled, acc[s], decay, ROWS_LEFT),)
+            acc = new_acc
 
-        if not softmax.is_capped:
+        if not softmax.has_soft_cap:
             row_max += offset
-        own_row = kv_head.to(tl.int64) * task_rows + tl.arange(0, ROWS)
-        slot = own_row * (programs + num_tasks) + program + number
-        _store_piece(pieces, slot, tl.arange(0, ROWS) < task_rows, sums, row_max, row_sum, VALUES)
-        number += 1
-        continues = (task.end_cost < high_cost) & (number < num_tasks)
+        piece_row = kv_head.to(tl.int64) * task_rows + tl.arange(0, ROWS)
+        slot = piece_row * (num_programs + num_tasks) + program + task_index
+        _store_piece(pieces, slot, tl.arange(0, ROWS) < task_rows, acc, row_max, row_sum, VALUES)
+        task_index += 1
+        continues = (task.end_cost < high_cost) & (task_index < num_tasks)
 
 
 @triton.jit
@@ -143,34 +146,32 @@ def _load_block(table: tl.tensor, tile: tl.tensor, TILES: tl.constexpr) -> tl.te
 
 @triton.jit
 def _dot(
-    codes: tl.tensor, by_row: tl.tensor, total: tl.tensor, ROWS_LEFT: tl.constexpr
+    codes: tl.tensor, per_row: tl.tensor, acc: tl.tensor, ROWS_LEFT: tl.constexpr
 ) -> tl.tensor:
-    """With `ROWS_LEFT` the sides swap. Each warp then owns whole rows, or its own eight tokens."""
-    return tl.dot(by_row.T, codes.T, total.T).T if ROWS_LEFT else tl.dot(codes, by_row, total)
+    """Returns `acc + codes @ per_row`.
 
-
-@triton.constexpr_function
-def _columns(place: tl.constexpr) -> int:
-    """The byte columns of one plane of a segment."""
-    return place.width // parts_of(place.bits)
+    `ROWS_LEFT` computes the transposed product, in which each warp owns either whole rows or its
+    own eight tokens.
+    """
+    return tl.dot(per_row.T, codes.T, acc.T).T if ROWS_LEFT else tl.dot(codes, per_row, acc)
 
 
 @triton.jit
-def _entries(PLACE: tl.constexpr) -> tl.tensor:
-    """A segment's coordinates as a row, padded as its planes' columns are."""
-    return tl.arange(0, padded(_columns(PLACE)) * parts_of(PLACE.bits))[None, :]
+def _padded_entries(PLACE: tl.constexpr) -> tl.tensor:
+    """Returns a segment's coordinate indices as a row, padded as its planes' columns are."""
+    return tl.arange(0, padded(num_columns(PLACE)) * parts_of(PLACE.bits))[None, :]
 
 
 @triton.jit
 def _load_queries(
-    mapped: MappedQueries, index: tl.tensor, live: tl.tensor, KEYS: tl.constexpr
+    mapped: MappedQueries, index: tl.tensor, valid: tl.tensor, KEYS: tl.constexpr
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
-    """Each segment's parts as float16 `[columns, rows]`, their factor, and the rows' offsets."""
-    starts, offset = mapped.vectors + index * KEYS.width, tl.load(mapped.offsets + index, live, 0)
+    """Returns each segment's float16 `[columns, rows]` parts, their scale, and score offsets."""
+    starts, offset = mapped.vectors + index * KEYS.width, tl.load(mapped.offsets + index, valid, 0)
     segments, largest = (), 1e-30
     for s in tl.static_range(len(KEYS.placements)):
-        entries = _entries(placement(KEYS, s))
-        mask = live[:, None] & (entries < placement(KEYS, s).width)
+        entries = _padded_entries(placement(KEYS, s))
+        mask = valid[:, None] & (entries < placement(KEYS, s).width)
         segments += (tl.load(starts[:, None] + placement(KEYS, s).start + entries, mask, 0),)
         largest = tl.maximum(largest, tl.max(tl.abs(segments[s])))
     queries = ()
@@ -182,23 +183,21 @@ def _load_queries(
 
 
 @triton.jit
-def _score(
+def _score_tile(
     page: tl.tensor,
-    slots: Slots,
+    slots: PageSlots,
     queries: tl.tuple,
     query_scale: tl.tensor,
     KEYS: tl.constexpr,
     ROWS_LEFT: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
-    """A tile's `[tokens, rows]` scores, and each segment's planes, which MLA's values reuse."""
+    """Returns a tile's `[tokens, rows]` scores, and the key planes, which MLA reuses as values."""
     planes, scores = (), tl.zeros((slots.offsets.shape[0], queries[0][0].shape[1]), tl.float32)
     for s in tl.static_range(len(KEYS.placements)):
-        planes += (_key_planes(page, slots, placement(KEYS, s)),)
-        keys, products = (
-            levels(planes[s], placement(KEYS, s).bits, tl.float16, PTX),
-            tl.zeros_like(scores),
-        )
+        planes += (load_key_planes(page, slots, placement(KEYS, s)),)
+        keys = levels(planes[s], placement(KEYS, s).bits, tl.float16, PTX)
+        products = tl.zeros_like(scores)
         for part in tl.static_range(len(keys)):
             products = _dot(keys[part], queries[s][part], products, ROWS_LEFT)
         term = products * (load_scales(page, slots, placement(KEYS, s)) * query_scale)[:, None]
@@ -207,82 +206,41 @@ def _score(
 
 
 @triton.jit
-def _zero_parts(PLACE: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+def _zero_acc(PLACE: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
     parts = ()
     for _ in tl.static_range(parts_of(PLACE.bits)):
-        parts += (tl.zeros((padded(_columns(PLACE)), ROWS), tl.float32),)
+        parts += (tl.zeros((padded(num_columns(PLACE)), ROWS), tl.float32),)
     return parts
 
 
 @triton.jit
-def _add(
-    values: tl.tuple, weights: tl.tensor, sums: tl.tuple, decay: tl.tensor, ROWS_LEFT: tl.constexpr
+def _accumulate(
+    values: tl.tuple, weights: tl.tensor, acc: tl.tuple, decay: tl.tensor, ROWS_LEFT: tl.constexpr
 ) -> tl.tuple:
-    added = ()
+    """Rescales each part's accumulator by `decay`, and adds the tile's weighted values."""
+    new_acc = ()
     for part in tl.static_range(len(values)):
-        added += (_dot(values[part], weights, sums[part] * decay[None, :], ROWS_LEFT),)
-    return added
+        new_acc += (_dot(values[part], weights, acc[part] * decay[None, :], ROWS_LEFT),)
+    return new_acc
 
 
 @triton.jit
 def _store_piece(
-    pieces: Results,
+    pieces: PartialAttention,
     slot: tl.tensor,
-    wanted: tl.tensor,
-    sums: tl.tuple,
+    valid: tl.tensor,
+    acc: tl.tuple,
     row_max: tl.tensor,
     row_sum: tl.tensor,
     VALUES: tl.constexpr,
 ) -> None:
+    """Normalises the accumulators, and writes them and their lse to `slot`."""
     row_sum = tl.where(row_sum == 0, 1, row_sum)
     lse = row_max + tl.log2(row_sum)
     for s in tl.static_range(len(VALUES.placements)):
-        vectors = join_interleaved([part.T for part in sums[s]]) * (1 / row_sum)[:, None]
+        vectors = join_interleaved([part.T for part in acc[s]]) * (1 / row_sum)[:, None]
         vectors, lse = contain_nans(vectors, lse)
-        entries = _entries(placement(VALUES, s))
+        entries = _padded_entries(placement(VALUES, s))
         target = pieces.vectors + slot[:, None] * VALUES.width + placement(VALUES, s).start
-        tl.store(
-            target + entries, vectors, wanted[:, None] & (entries < placement(VALUES, s).width)
-        )
-    tl.store(pieces.lse + slot, lse, wanted)
-
-
-@triton.jit
-def load_planes(
-    page: tl.tensor, slots: Slots, columns: tl.tensor, real: tl.tensor, PLACE: tl.constexpr
-) -> tl.tuple:
-    first = page + slots.first * PLACE.token_stride
-    offsets = PLACE.offset + slots.offsets * PLACE.token_stride + columns * PLACE.byte_stride
-    planes = ()
-    for plane in tl.static_range(planes_of(PLACE.bits)):
-        planes += (
-            tl.load(first + (offsets + plane * _columns(PLACE) * PLACE.byte_stride), real, 0),
-        )
-    return planes
-
-
-@triton.jit
-def _key_planes(page: tl.tensor, slots: Slots, PLACE: tl.constexpr) -> tl.tuple:
-    """Each plane as `[tokens, columns]`."""
-    columns = tl.arange(0, padded(_columns(PLACE)))[None, :]
-    return load_planes(
-        page, Slots(slots.first, slots.offsets[:, None]), columns, columns < _columns(PLACE), PLACE
-    )
-
-
-@triton.jit
-def _value_planes(page: tl.tensor, slots: Slots, PLACE: tl.constexpr) -> tl.tuple:
-    """Each plane as `[columns, tokens]`."""
-    columns = tl.arange(0, padded(_columns(PLACE)))[:, None]
-    return load_planes(
-        page, Slots(slots.first, slots.offsets[None, :]), columns, columns < _columns(PLACE), PLACE
-    )
-
-
-@triton.jit
-def load_scales(page: tl.tensor, slots: Slots, PLACE: tl.constexpr) -> tl.tensor:
-    pairs = tl.load(
-        (page + PLACE.scale_offset).to(tl.pointer_type(tl.uint32)) + slots.first + slots.offsets
-    )
-    bits = pairs & 0xFFFF0000 if PLACE.scale_half else pairs << 16
-    return bits.to(tl.float32, bitcast=True)
+        tl.store(target + entries, vectors, valid[:, None] & (entries < placement(VALUES, s).width))
+    tl.store(pieces.lse + slot, lse, valid)

@@ -1,4 +1,4 @@
-"""What the launcher needs to know about a GPU, found out once."""
+"""Inspects each GPU once, for the properties that the launcher needs."""
 
 import functools
 import itertools
@@ -17,6 +17,8 @@ _COLUMNS = 1024
 
 
 class Gpu(NamedTuple):
+    """Describes a GPU. `arch` is 90 for sm_90, and `use_ptx` selects the inline PTX look-up."""
+
     arch: int
     multiprocessors: int
     use_ptx: bool
@@ -36,14 +38,13 @@ def _look_up_all(
 
 
 def lookup_is_right(device: torch.device, use_ptx: bool) -> bool:
-    """Whether the device decodes every byte value, at every width, as the layout defines."""
+    """Tests whether the device decodes every byte value, at every width, as the layout says."""
     generator = torch.Generator().manual_seed(0)
     for bits, dtype in itertools.product(FIELDS, (torch.bfloat16, torch.float16)):
         count = _COLUMNS * num_planes(bits)
         packed = torch.randperm(count, generator=generator, device="cpu").to(torch.uint8)
-        expected = torch.tensor(Segment(1, bits).levels, dtype=dtype, device="cpu")[
-            from_planes(packed, bits).int()
-        ]
+        table = torch.tensor(Segment(1, bits).levels, dtype=dtype, device="cpu")
+        expected = table[from_planes(packed, bits).int()]
         found = torch.empty_like(expected, device=device)
         _look_up_all[(1,)](packed.to(device), found, bits, _COLUMNS, use_ptx)
         if not torch.equal(found.cpu(), expected):
@@ -53,7 +54,10 @@ def lookup_is_right(device: torch.device, use_ptx: bool) -> bool:
 
 @functools.cache
 def inspect_device(device: torch.device) -> Gpu:
-    """The first call waits for the device, so it must come before any CUDA graph capture."""
+    """Returns the GPU's properties, or raises `RuntimeError` if the kernels cannot run on it.
+
+    The first call synchronises with the device, so it must come before any CUDA graph capture.
+    """
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip or properties.major < 8:
         raise RuntimeError(

@@ -1,4 +1,4 @@
-"""The encoder: centre, map, round with feedback and pack the queued tokens of many layers at once.
+"""Encodes the queued tokens of many layers in one launch: centre, map, round and pack.
 
 A program takes one segment of one KV head for a block of tokens. It learns the segment's shape and
 bits from a record in memory, so one compiled kernel serves layers of every width.
@@ -16,29 +16,29 @@ from tq_kernels.gpu.arithmetic import (
     split_bfloat16,
     split_interleaved,
 )
-from tq_kernels.gpu.lookup import field_of, parts_of, planes_of
-from tq_kernels.gpu.memory import PAGE_TOKENS, RUN, load_fields, start_loads
+from tq_kernels.gpu.lookup import mask_of, parts_of, planes_of, shift_of
+from tq_kernels.gpu.memory import PAGE_TOKENS, RUN, issue_loads_together, load_fields
 from tq_kernels.gpu.staging import ENTRY_FIELDS, QueueEntry
 
-_REACH = tl.constexpr(tables.REACH)
+_NEAREST_OFFSET = tl.constexpr(tables.NEAREST_OFFSET)
 _MAX_BITS = tl.constexpr(max(layout.FIELDS))
 
 
 class SegmentRecord(NamedTuple):
-    """What the encoder needs to know of one segment. On the device the fields are int64."""
+    """Describes one segment to the encoder. On the device the fields are int64."""
 
     mean: Any
     analysis: Any
     probe: Any
     feedback: Any
-    """These four are the addresses of the codec's tensors, at the segment's corner of head 0."""
+    """These four are addresses in the codec's tensors, where the segment starts in head 0."""
     codec_dim: Any
     codec_width: Any
     first_input: Any
     num_inputs: Any
-    """The entries of a staged vector that the segment depends on."""
+    """The segment depends on `num_inputs` entries of a staged vector, from `first_input`."""
     token_dim: Any
-    kv_heads: Any
+    num_kv_heads: Any
     width: Any
     bits: Any
     pages: Any
@@ -54,8 +54,8 @@ class SegmentRecord(NamedTuple):
 _RECORD_FIELDS = tl.constexpr(len(SegmentRecord._fields))
 
 
-class Rounding(NamedTuple):
-    """The arrays of `tq_kernels.tables` on the device. Their first index is the bits."""
+class RoundingTables(NamedTuple):
+    """Holds the arrays of `tq_kernels.tables` on the device. Their first index is the bits."""
 
     nearest_code: Any
     nearest_level: Any
@@ -65,41 +65,44 @@ class Rounding(NamedTuple):
 @triton.jit(do_not_specialize=["num_segments"])
 def encode_queue(
     queue: tl.tensor,
-    rounding: Rounding,
+    rounding: RoundingTables,
     num_segments: tl.tensor,
     DTYPE: tl.constexpr,
     TOKENS: tl.constexpr,
     WIDTH: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """Grid: blocks of tokens; KV heads; queue entries times `num_segments`."""
+    """Encodes one segment of one KV head for a block of tokens, as `ShapedCodec.encode` does.
+
+    The grid is (blocks of tokens, KV heads, queue entries times `num_segments`).
+    """
     first_token, head = tl.program_id(0) * TOKENS, tl.program_id(1)
-    entry_at = queue + tl.program_id(2) // num_segments * ENTRY_FIELDS
-    entry = QueueEntry(*load_fields(entry_at, ENTRY_FIELDS))
-    record_at = (
+    entry_ptr = queue + tl.program_id(2) // num_segments * ENTRY_FIELDS
+    entry = QueueEntry(*load_fields(entry_ptr, ENTRY_FIELDS))
+    record_ptr = (
         _pointer(entry.segments, tl.int64) + tl.program_id(2) % num_segments * _RECORD_FIELDS
     )
-    segment = SegmentRecord(*load_fields(record_at, _RECORD_FIELDS))
-    start_loads()
-    if (first_token >= entry.num_tokens) | (head >= segment.kv_heads):
+    segment = SegmentRecord(*load_fields(record_ptr, _RECORD_FIELDS))
+    issue_loads_together()
+    if (first_token >= entry.num_tokens) | (head >= segment.num_kv_heads):
         return
     token = first_token + tl.arange(0, TOKENS)
-    live, bits, width = token < entry.num_tokens, segment.bits.to(tl.int32), _size(segment.width)
+    valid, bits, width = token < entry.num_tokens, segment.bits.to(tl.int32), _size(segment.width)
 
     target_rms = tl.load(rounding.target_rms + bits)
     COPIES: tl.constexpr = THREADS // TOKENS
     copy = tl.arange(0, THREADS)
-    writes = (first_token + copy // COPIES < entry.num_tokens) & (copy % COPIES == 0)
-    slot = tl.load(_pointer(entry.slots, tl.int64) + first_token + copy // COPIES, writes, 0)
+    is_writer = (first_token + copy // COPIES < entry.num_tokens) & (copy % COPIES == 0)
+    slot = tl.load(_pointer(entry.slots, tl.int64) + first_token + copy // COPIES, is_writer, 0)
     page = segment.pages.to(tl.pointer_type(tl.uint8)) + head * segment.head_stride
     page += slot // PAGE_TOKENS * segment.block_stride
     first_byte = page + segment.offset + slot % PAGE_TOKENS * segment.token_stride
     scales = page + segment.scale_offset + slot % PAGE_TOKENS * 4
 
-    vector = (token * segment.kv_heads + head) * _size(segment.token_dim)
+    vector = (token * segment.num_kv_heads + head) * _size(segment.token_dim)
     inputs = _pointer(entry.vectors, DTYPE) + vector + _size(segment.first_input)
-    pending, probe = _analyse(inputs, live, segment, head, WIDTH)
-    wanted = tl.sum(probe * pending, 1)
+    pending, probe = _analyse(inputs, valid, segment, head, WIDTH)
+    target_product = tl.sum(probe * pending, 1)
     rms = tl.sqrt(tl.sum(pending * pending, 1) / width)
     pending *= (target_rms / tl.where(rms > 0, rms, 1))[:, None]
 
@@ -107,52 +110,60 @@ def encode_queue(
     # coordinate and feeds it to the later ones, so that `pending` ends up as the levels.
     stride = _size(segment.codec_width)
     feedback = _pointer(segment.feedback, tl.float32) + head * stride * stride
-    onward = _load_feedback(feedback, 0, stride, width, WIDTH)
+    feedback_rows = _load_feedback(feedback, 0, stride, width, WIDTH)
     for first in tl.range(0, width, RUN, num_stages=1, disable_licm=True):
-        own = feedback + first * stride + first
-        codes, errors = _round_run(_run_at(pending, first), own, stride, rounding, bits, COPIES)
+        run_feedback = feedback + first * stride + first
+        codes, errors = _round_run(
+            _run_at(pending, first), run_feedback, stride, rounding, bits, COPIES
+        )
         diagonal = first + tl.arange(0, RUN)[:, None] == tl.arange(0, WIDTH)[None, :]
-        spread = split_bfloat16(tl.where(diagonal, 1, onward))
-        pending = precise_dot(split_bfloat16(-errors), spread, pending)
-        onward = _load_feedback(feedback, first + RUN, stride, width, WIDTH)
+        propagation = split_bfloat16(tl.where(diagonal, 1, feedback_rows))
+        pending = precise_dot(split_bfloat16(-errors), propagation, pending)
+        feedback_rows = _load_feedback(feedback, first + RUN, stride, width, WIDTH)
         for BITS in tl.static_range(1, _MAX_BITS + 1):
             if bits == BITS:
-                _pack(codes, first_byte, writes, first, segment, BITS)
+                _pack(codes, first_byte, is_writer, first, segment, BITS)
 
-    achieved = tl.sum(probe * pending, 1)
-    scale = tl.where(achieved == 0, 0, wanted / tl.where(achieved == 0, 1, achieved))
+    rounded_product = tl.sum(probe * pending, 1)
+    scale = tl.where(
+        rounded_product == 0, 0, target_product / tl.where(rounded_product == 0, 1, rounded_product)
+    )
     scale = tl.broadcast_to(scale[:, None], (TOKENS, COPIES)).reshape(THREADS)
-    tl.store(scales.to(tl.pointer_type(tl.bfloat16)), scale.to(tl.bfloat16), writes)
+    tl.store(scales.to(tl.pointer_type(tl.bfloat16)), scale.to(tl.bfloat16), is_writer)
 
 
 @triton.jit
 def _pointer(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The compiler is told of the alignment, which lets it load 16 bytes at a time."""
+    """Casts an address to a pointer, declaring the alignment that allows 16-byte loads."""
     return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), 16)
 
 
 @triton.jit
 def _size(field: tl.tensor) -> tl.tensor:
-    """A count of a vector's entries, in a form that shows the compiler its divisor."""
+    """Returns a count of entries, in a form that shows the compiler that `RUN` divides it."""
     return field.to(tl.int32) // RUN * RUN
 
 
 @triton.jit
 def _analyse(
-    inputs: tl.tensor, live: tl.tensor, segment: SegmentRecord, head: tl.tensor, WIDTH: tl.constexpr
+    inputs: tl.tensor,
+    valid: tl.tensor,
+    segment: SegmentRecord,
+    head: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The centred vectors times the codec's `analysis`, and times its `probe`."""
+    """Returns the centred vectors times the codec's `analysis`, and times its `probe`."""
     run, columns = tl.arange(0, RUN), tl.arange(0, WIDTH)[None, :]
-    real = columns < _size(segment.width)
-    target = tl.zeros((live.shape[0], WIDTH), tl.float32)
+    in_bounds = columns < _size(segment.width)
+    target = tl.zeros((valid.shape[0], WIDTH), tl.float32)
     probe = tl.zeros_like(target)
     for first in range(0, _size(segment.num_inputs), RUN):
         entry = head * _size(segment.codec_dim) + first + run
-        vectors = tl.load(inputs[:, None] + first + run[None, :], live[:, None], 0).to(tl.float32)
+        vectors = tl.load(inputs[:, None] + first + run[None, :], valid[:, None], 0).to(tl.float32)
         mean = tl.load(_pointer(segment.mean, tl.float32) + entry)
         offsets = entry[:, None] * _size(segment.codec_width) + columns
-        analysis = tl.load(_pointer(segment.analysis, tl.float32) + offsets, real, 0)
-        directions = tl.load(_pointer(segment.probe, tl.float32) + offsets, real, 0)
+        analysis = tl.load(_pointer(segment.analysis, tl.float32) + offsets, in_bounds, 0)
+        directions = tl.load(_pointer(segment.probe, tl.float32) + offsets, in_bounds, 0)
         centred = split_bfloat16(vectors - mean[None, :])
         target = precise_dot(centred, split_bfloat16(analysis), target)
         probe = precise_dot(centred, split_bfloat16(directions), probe)
@@ -163,14 +174,14 @@ def _analyse(
 def _load_feedback(
     feedback: tl.tensor, first: tl.tensor, stride: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """The feedback's rows for the run at `first`. Only their upper triangle is read."""
+    """Loads the feedback matrix's rows for the run at `first`, from column `first` on."""
     rows, columns = first + tl.arange(0, RUN)[:, None], tl.arange(0, WIDTH)[None, :]
     return tl.load(feedback + rows * stride + columns, (columns >= first) & (columns < width), 0)
 
 
 @triton.jit
 def _run_at(x: tl.tensor, first: tl.tensor) -> tl.tensor:
-    """`x[:, first : first + RUN]`"""
+    """Returns `x[:, first : first + RUN]`."""
     runs = tl.reshape(x, (x.shape[0], x.shape[1] // RUN, RUN))
     chosen = tl.arange(0, x.shape[1] // RUN)[None, :, None] == first // RUN
     return tl.sum(tl.where(chosen, runs, 0), 1)
@@ -181,11 +192,11 @@ def _round_run(
     run: tl.tensor,
     feedback: tl.tensor,
     stride: tl.tensor,
-    rounding: Rounding,
+    rounding: RoundingTables,
     bits: tl.tensor,
     COPIES: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
-    """Each coordinate's codes, and the run's rounding errors as `[tokens, RUN]`.
+    """Rounds one run, and returns each coordinate's codes and the errors `[tokens, RUN]`.
 
     Each token is repeated `COPIES` times, to make as many as there are threads. Triton then gives
     each thread a whole run, and no step of the recurrence crosses threads.
@@ -199,10 +210,12 @@ def _round_run(
         x = columns[i].reshape(TOKENS * COPIES)
         for j in tl.static_range(i):
             x -= errors[j] * tl.load(feedback + j * stride + i)
-        # A NaN gets the first cell.
-        cell = tl.minimum(tl.maximum(2 * x + _REACH, 0), 2 * _REACH - 1).to(tl.uint32)
-        errors += (x - tl.load(rounding.nearest_level + bits * 2 * _REACH + cell),)
-        codes += (tl.load(rounding.nearest_code + bits * 2 * _REACH + cell).to(tl.int32),)
+        # The clamp sends a NaN to the table's first cell.
+        cell = tl.minimum(tl.maximum(2 * x + _NEAREST_OFFSET, 0), 2 * _NEAREST_OFFSET - 1).to(
+            tl.uint32
+        )
+        errors += (x - tl.load(rounding.nearest_level + bits * 2 * _NEAREST_OFFSET + cell),)
+        codes += (tl.load(rounding.nearest_code + bits * 2 * _NEAREST_OFFSET + cell).to(tl.int32),)
     return codes, tl.max(join_interleaved(errors).reshape(TOKENS, COPIES, RUN), 1)
 
 
@@ -210,12 +223,12 @@ def _round_run(
 def _pack(
     codes: tl.tuple,
     first_byte: tl.tensor,
-    live: tl.tensor,
+    valid: tl.tensor,
     first: tl.tensor,
     segment: SegmentRecord,
     BITS: tl.constexpr,
 ) -> None:
-    """Store the codes of the run that starts at coordinate `first`."""
+    """Packs and stores the codes of the run that starts at coordinate `first`."""
     PARTS: tl.constexpr = parts_of(BITS)
     for plane in tl.static_range(planes_of(BITS)):
         for column in tl.static_range(RUN // PARTS):
@@ -224,6 +237,8 @@ def _pack(
                 nibbles = (
                     codes[column * PARTS + 2 * pair] | codes[column * PARTS + 2 * pair + 1] << 4
                 )
-                byte |= (nibbles & field_of(BITS, pair, plane, 2)) << field_of(BITS, pair, plane, 1)
+                byte |= (nibbles & mask_of(BITS, pair, plane)) << shift_of(BITS, pair, plane)
             index = (plane * _size(segment.width) + first) // PARTS + column
-            tl.store(first_byte + index * segment.byte_stride.to(tl.int32), byte.to(tl.uint8), live)
+            tl.store(
+                first_byte + index * segment.byte_stride.to(tl.int32), byte.to(tl.uint8), valid
+            )

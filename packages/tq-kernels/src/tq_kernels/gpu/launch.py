@@ -1,21 +1,25 @@
-"""A kernel launch as a value, so that it can be run, recorded or compiled for an absent GPU."""
+"""Represents a kernel launch as a value, and runs launches on a device."""
 
 from typing import Any, NamedTuple
 
 import torch
 
+Grid = tuple[int, int, int]
 
-class Launch(NamedTuple):
+
+class KernelLaunch(NamedTuple):
+    """Holds a Triton kernel with its grid, its positional arguments and its keyword options."""
+
     kernel: Any
-    grid: tuple[int, int, int]
+    grid: Grid
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     indirect: tuple[torch.Tensor, ...] = ()
-    """Tensors that the kernel reaches through addresses in memory. This keeps them alive."""
+    """The kernel reaches these tensors through addresses in memory, so this keeps them alive."""
 
 
 def cdiv(a: int, b: int) -> int:
-    """As Triton's, which takes a microsecond more for each call on the host."""
+    """Divides and rounds up. Triton's version costs the host a microsecond more per call."""
     return -(-a // b)
 
 
@@ -23,7 +27,8 @@ def next_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def run(launches: list[Launch], device: torch.device) -> None:
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        for kernel, grid, arguments, options, _ in launches:
-            kernel[grid](*arguments, **options)
+def run(launches: list[KernelLaunch], device: torch.device) -> None:
+    """Enqueues the launches on `device`'s current stream."""
+    with torch.cuda.device(device):
+        for launch in launches:
+            launch.kernel[launch.grid](*launch.arguments, **launch.options)

@@ -1,4 +1,4 @@
-"""Packed codes to 16-bit floating-point levels, in registers.
+"""Converts packed codes to 16-bit floating-point levels, in registers.
 
 `prmt` picks four bytes out of eight by the four low nibbles of a selector, which makes it a table
 look-up. A nibble's top bit asks for the byte's sign instead, and that is zero for 7-bit entries.
@@ -15,17 +15,17 @@ from tq_kernels.layout import FIELDS, LEVEL_BIAS, num_parts, num_planes
 
 
 def _table(bits: int) -> tuple[int, ...]:
-    """The biased levels as bytes, in four 32-bit words."""
+    """Returns the biased levels as bytes, in four 32-bit words."""
     entries = bytes(level + LEVEL_BIAS for level in Segment(1, bits).levels).ljust(16, b"\0")
     return tuple(int.from_bytes(entries[i : i + 4], "little") for i in range(0, 16, 4))
 
 
 class _Float16Kind(NamedTuple):
-    """How a 7-bit byte becomes a number of a 16-bit type, with no conversion instruction."""
+    """Says how a 7-bit byte becomes a 16-bit float without a conversion instruction."""
 
     name: str
     exponent: int
-    """The high byte that makes the number a power of two plus its low byte."""
+    """With this high byte, the number equals a power of two plus its low byte."""
     one: int
 
 
@@ -34,7 +34,9 @@ _FLOAT16 = _Float16Kind("f16", exponent=0x64, one=0x3C00)
 
 
 def _ptx(bits: int, part: int, kind: _Float16Kind) -> str:
-    """Four columns (`$2` on, a register a plane) to one part's four levels (`$0`, `$1`).
+    """Returns PTX that decodes one part of four byte columns to four levels.
+
+    The inputs are `$2` onwards, one register for each plane. The outputs are `$0` and `$1`.
 
     The two parts of a pair repeat most lines, and the assembler computes those once.
     """
@@ -76,7 +78,7 @@ _ALL_BITS = range(1, max(FIELDS) + 1)
 
 _BIAS = tl.constexpr(LEVEL_BIAS)
 
-# Indexed by bits - 1. As constexprs they take part in Triton's cache key.
+# These tables are indexed by bits - 1. As constexprs they take part in Triton's cache key.
 _PTX = tl.constexpr(
     tuple(
         tuple((_ptx(b, p, _BFLOAT16), _ptx(b, p, _FLOAT16)) for p in range(num_parts(b)))
@@ -99,11 +101,20 @@ def planes_of(bits: int) -> int:
 
 
 @triton.constexpr_function
-def field_of(bits: int, pair: int, plane: int, item: int) -> int:
-    """The shift (item 1) or mask (item 2) of a field; zero if the plane has none for this pair."""
-    for field in _FIELDS.value[bits - 1][pair]:
-        if field[0] == plane:
-            return field[item]
+def shift_of(bits: int, pair: int, plane: int) -> int:
+    """Returns the shift of a pair's field in `plane`, or zero if it has none there."""
+    for field_plane, shift, _ in _FIELDS.value[bits - 1][pair]:
+        if field_plane == plane:
+            return shift
+    return 0
+
+
+@triton.constexpr_function
+def mask_of(bits: int, pair: int, plane: int) -> int:
+    """Returns the mask of a pair's field in `plane`, or zero if it has none there."""
+    for field_plane, _, mask in _FIELDS.value[bits - 1][pair]:
+        if field_plane == plane:
+            return mask
     return 0
 
 
@@ -127,7 +138,7 @@ def _constraints_of(bits: int) -> str:
 def levels(
     planes: tl.tuple, BITS: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tuple:
-    """Each part's levels as bfloat16 or float16, from a uint8 tensor per plane."""
+    """Returns each part's levels as bfloat16 or float16, given one uint8 tensor for each plane."""
     parts = ()
     for part in tl.static_range(parts_of(BITS)):
         parts += (_part_levels(planes, BITS, part, DTYPE, PTX),)
@@ -150,8 +161,8 @@ def _part_levels(
     else:
         pair = tl.zeros(planes[0].shape, tl.int32)
         for plane in tl.static_range(planes_of(BITS)):
-            shifted = planes[plane].to(tl.int32) >> field_of(BITS, PART // 2, plane, 1)
-            pair |= shifted & field_of(BITS, PART // 2, plane, 2)
+            shifted = planes[plane].to(tl.int32) >> shift_of(BITS, PART // 2, plane)
+            pair |= shifted & mask_of(BITS, PART // 2, plane)
         codes = (pair >> (PART % 2 * 4)) & 15
         low = tl.where((codes & 4) == 0, _word_of(BITS, 0), _word_of(BITS, 1))
         high = tl.where((codes & 4) == 0, _word_of(BITS, 2), _word_of(BITS, 3))

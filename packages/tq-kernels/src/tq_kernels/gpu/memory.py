@@ -1,4 +1,4 @@
-"""The kernels' grouped arguments, and the address arithmetic they share. Offsets are 64-bit."""
+"""Defines the kernels' grouped arguments and shared address arithmetic. Offsets are 64-bit."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,21 +11,24 @@ from tq_kernels import layout, paged
 
 PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 RUN = tl.constexpr(layout.WIDTH_MULTIPLE)
-"""The maps are applied this many coordinates at a time, to bound registers and shared memory."""
+"""The codecs' maps are applied this many coordinates at a time, to bound on-chip memory."""
 NO_SCORE = tl.constexpr(paged.NO_SCORE)
 LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-class Rows(NamedTuple):
-    """`[tokens, heads, dim]`"""
+class StridedTensor(NamedTuple):
+    """Points to a `[tokens, heads, head_dim]` tensor whose last axis is contiguous."""
 
     data: Any
     token_stride: int
     head_stride: int
 
 
-class Pages(NamedTuple):
-    """A pool of pages. Its table goes apart, so that kernels do not specialise on the width."""
+class PagePool(NamedTuple):
+    """Points to a pool of pages.
+
+    Its block table is a separate argument, so that kernels do not specialise on the table's width.
+    """
 
     data: Any
     block_stride: int
@@ -33,7 +36,7 @@ class Pages(NamedTuple):
 
 
 class ExactPool(NamedTuple):
-    """A pool of exact tokens with its block table."""
+    """Points to a pool of exact tokens and to its block table."""
 
     data: Any
     block_stride: int
@@ -46,64 +49,66 @@ class ExactPool(NamedTuple):
 
 
 class Sequences(NamedTuple):
+    """Holds the lengths of a `Batch`, and the layer's limits on which tokens a query sees."""
+
     query_starts: Any
     seq_lens: Any
     exact_starts: Any
     num_sinks: int
     sliding_window: int
-    slides: tl.constexpr
+    has_sliding_window: tl.constexpr
 
 
 class ExactTokens(NamedTuple):
-    """A layer's exact tokens: the step's own keys and values, and the two pools of older ones."""
+    """Points to a layer's exact tokens: the step's keys and values, and two pools of older ones."""
 
-    key: Rows
-    value: Rows
+    key: StridedTensor
+    value: StridedTensor
     recent: ExactPool
     sinks: ExactPool
     sequences: Sequences
     alignment: tl.constexpr
-    """Of every vector, in bytes. The compiler loses track of it when it chooses between pools."""
+    """Every vector is aligned to this many bytes, which the compiler cannot infer across pools."""
 
 
-class Softmax(NamedTuple):
-    """`scale` and `soft_cap` are in base two. The flags compile out what is unused."""
+class SoftmaxParams(NamedTuple):
+    """Holds a `Scoring` with `scale` and `soft_cap` in base two. Flags compile out unused parts."""
 
     scale: float
     soft_cap: float
     sink_logits: Any
-    is_capped: tl.constexpr
+    has_soft_cap: tl.constexpr
     has_sinks: tl.constexpr
 
 
-class Maps(NamedTuple):
-    """The tensors of a codec that attention needs."""
+class CodecTensors(NamedTuple):
+    """Points to the tensors of a codec that attention needs."""
 
     mean: Any
     synthesis: Any
 
 
-class Side(NamedTuple):
-    """The compile-time shape of the keys or the values."""
+class VectorLayout(NamedTuple):
+    """Describes the keys or the values at compile time."""
 
     dim: int
     width: int
     offset: int
-    """Where they start in an exact token. Values that start at zero are the keys' leading part."""
+    """The vector starts here in an exact token. Values at zero are the keys' leading part."""
     placements: tuple[layout.Placement, ...]
 
 
-class Results(NamedTuple):
-    """Attention over some of the tokens: normalised `[..., dim]` vectors and their base-two lse."""
+class PartialAttention(NamedTuple):
+    """Holds attention over some of the tokens: normalised `[..., dim]` vectors and base-two lse."""
 
     vectors: Any
     lse: Any
 
 
 class MappedQueries(NamedTuple):
-    """Scaled queries in the keys' mapped space, float32 `[kv_heads, rows, width]`.
+    """Holds scaled queries in the keys' mapped space, as float32 `[num_kv_heads, rows, width]`.
 
-    `offsets [kv_heads, rows]` holds the score of the keys' mean, which every coded token shares.
+    `offsets [num_kv_heads, rows]` holds the score of the keys' mean, which all coded tokens share.
     """
 
     vectors: Any
@@ -112,25 +117,33 @@ class MappedQueries(NamedTuple):
 
 @triton.constexpr_function
 def padded(size: int) -> int:
-    """The block size that holds `size` entries and that `tl.dot` accepts."""
+    """Returns the smallest block size that holds `size` entries and that `tl.dot` accepts."""
     return max(16, 1 << (size - 1).bit_length())
 
 
 @triton.constexpr_function
-def placement(side: Side, segment: int) -> layout.Placement:
-    """Plain indexing would give a value that Triton 3.6 cannot pass to a function."""
-    return side.placements[segment]
+def placement(vector_layout: VectorLayout, segment: int) -> layout.Placement:
+    """Returns a segment's placement. Triton 3.6 cannot pass on the result of plain indexing."""
+    return vector_layout.placements[segment]
 
 
 @triton.jit
-def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """`a // b` where neither is negative, which takes half the instructions."""
+def unsigned_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Returns `a
+
+    b` for non-negative operands, in half the instructions of signed division.
+    """
     return (tl.cast(a, tl.uint32) // tl.cast(b, tl.uint32)).to(tl.int32)
 
 
 @triton.jit
-def row_at(rows: Rows, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return rows.data + token.to(tl.int64) * rows.token_stride + head.to(tl.int64) * rows.head_stride
+def row_at(tensor: StridedTensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Returns pointers to the vectors of the given tokens and heads."""
+    return (
+        tensor.data
+        + token.to(tl.int64) * tensor.token_stride
+        + head.to(tl.int64) * tensor.head_stride
+    )
 
 
 @triton.jit
@@ -139,56 +152,61 @@ def token_at(
     seq: tl.tensor,
     head: tl.tensor,
     position: tl.tensor,
-    wanted: tl.tensor,
+    valid: tl.tensor,
     earliest: tl.tensor,
 ) -> tl.tensor:
-    """Where the `wanted` exact tokens lie. The table wraps around, but they span at most one lap.
+    """Returns pointers to the exact tokens at the `valid` positions.
 
-    Counting laps once, from the `earliest` position, spares each token a division.
+    The block table wraps around, but the positions span at most one pass over it. Counting the
+    wraps once, from the `earliest` position, saves a division for each token.
     """
-    laps = quotient(quotient(earliest, pool.block_tokens), pool.columns)
+    wraps = unsigned_div(unsigned_div(earliest, pool.block_tokens), pool.columns)
     position = position.to(tl.uint32)
-    column = (position // pool.block_tokens).to(tl.int32) - laps * pool.columns
-    column = tl.where(wanted, tl.where(column < pool.columns, column, column - pool.columns), 0)
+    column = (position // pool.block_tokens).to(tl.int32) - wraps * pool.columns
+    column = tl.where(valid, tl.where(column < pool.columns, column, column - pool.columns), 0)
     block = tl.load(pool.table + seq.to(tl.int64) * pool.table_stride + column).to(tl.uint32)
-    inside = (position % pool.block_tokens).to(tl.int32) * pool.token_stride
+    offset_in_block = (position % pool.block_tokens).to(tl.int32) * pool.token_stride
     head_data = pool.data + head.to(tl.int64) * pool.head_stride
-    return head_data + block.to(tl.int64) * pool.block_stride + inside
+    return head_data + block.to(tl.int64) * pool.block_stride + offset_in_block
 
 
 @triton.jit
-def start_loads() -> None:
-    """Make the loads so far wait for memory together. A barrier does not wait for them itself.
+def issue_loads_together() -> None:
+    """Makes all earlier loads start before this point, so that their latencies overlap.
 
-    ptxas would otherwise move some down to their first use, where each would wait alone.
+    Otherwise ptxas moves some of them down to their first use, where each waits for memory alone.
+    The barrier does not itself wait for the loads.
     """
     tl.debug_barrier()
 
 
 @triton.jit
 def release_next_launch(OVERLAP: tl.constexpr) -> None:
-    """Let the layer's next kernel start early, by programmatic dependent launch."""
+    """Lets the layer's next kernel start early, by programmatic dependent launch."""
     if OVERLAP:
         gdc_launch_dependents()
 
 
 @triton.jit
 def await_previous_launch(OVERLAP: tl.constexpr) -> None:
-    """Until this, a kernel may not write, nor read what the layer's earlier kernels write."""
+    """Waits for the layer's earlier kernels.
+
+    Before this call, a kernel must not write anything, nor read what those kernels write.
+    """
     if OVERLAP:
         gdc_wait()
 
 
 @triton.jit
 def prefetch(address: tl.tensor) -> None:
-    """Bring an address into the L2 cache. It is only a hint, and need not be valid."""
+    """Brings an address into the L2 cache. This is only a hint, so the address may be invalid."""
     asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
     tl.inline_asm_elementwise(asm, "=r,l", [address.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def load_fields(start: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The consecutive fields of a record."""
+    """Loads the `COUNT` consecutive fields of a record."""
     fields = ()
     for i in tl.static_range(COUNT):
         fields += (tl.load(start + i),)
@@ -197,27 +215,27 @@ def load_fields(start: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def new_tokens(sequences: Sequences, seq: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The row of a sequence's first new token, that token's position, and how many there are."""
+    """Returns a sequence's first new token's index in the step, its position, and their count."""
     origin, length = tl.load(sequences.query_starts), tl.load(sequences.seq_lens + seq)
     first, end = tl.load(sequences.query_starts + seq), tl.load(sequences.query_starts + seq + 1)
-    start_loads()
+    issue_loads_together()
     return first - origin, length - (end - first), end - first
 
 
 @triton.jit
-def load_vectors(starts: tl.tensor, live: tl.tensor | None, DIM: tl.constexpr) -> tl.tensor:
-    """`[len(starts), padded(DIM)]`, zero in the padding and where not `live`."""
+def load_vectors(starts: tl.tensor, valid: tl.tensor | None, DIM: tl.constexpr) -> tl.tensor:
+    """Loads `[len(starts), padded(DIM)]`, with zeros in the padding and where not `valid`."""
     entries = tl.arange(0, padded(DIM))[None, :]
     mask = entries < DIM
-    if live is not None:
-        mask = mask & live[:, None]
+    if valid is not None:
+        mask = mask & valid[:, None]
     return tl.load(starts[:, None] + entries, mask, 0)
 
 
 @triton.jit
-def oldest_seen(sequences: Sequences, position: tl.tensor) -> tl.tensor:
-    """The first position that the query at `position` attends to."""
+def window_start(sequences: Sequences, position: tl.tensor) -> tl.tensor:
+    """Returns the first position that the query at `position` attends to."""
     oldest = tl.zeros_like(position)
-    if sequences.slides:
+    if sequences.has_sliding_window:
         oldest = tl.maximum(position - sequences.sliding_window + 1, 0)
     return oldest

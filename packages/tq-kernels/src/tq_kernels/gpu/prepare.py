@@ -1,7 +1,7 @@
-"""The first launch: everything that needs no pages, in programs that run side by side.
+"""Implements a layer's first launch, which does all the work that needs no pages.
 
-Some attend to the exact tokens, some map the queries, and in a whole step the rest stage the new
-tokens for the encoder.
+Its programs run side by side in three roles. Some attend to the exact tokens, some map the queries,
+and, if the step also stores, the rest stage the new tokens for the encoder.
 """
 
 from typing import NamedTuple
@@ -10,27 +10,29 @@ import triton
 import triton.language as tl
 
 from tq_kernels.gpu.arithmetic import (
-    pinned,
+    pin_in_registers,
     precise_dot,
     split_bfloat16,
     to_bfloat16,
 )
 from tq_kernels.gpu.exact import attend_exact
 from tq_kernels.gpu.memory import (
+    CodecTensors,
     ExactTokens,
     MappedQueries,
-    Maps,
-    Results,
-    Rows,
-    Softmax,
-    quotient,
+    PartialAttention,
+    SoftmaxParams,
+    StridedTensor,
     release_next_launch,
     row_at,
+    unsigned_div,
 )
 from tq_kernels.gpu.staging import Staging, stage_tokens
 
 
 class PrepareTiles(NamedTuple):
+    """Holds the tile sizes for attending to exact tokens and for mapping queries."""
+
     exact_rows: int
     exact_tokens: int
     mapped_rows: int
@@ -42,32 +44,35 @@ class PrepareTiles(NamedTuple):
 @triton.jit(do_not_specialize=["num_rows", "num_seqs", "row_blocks", "page_table_stride"])
 def prepare(
     mapped: MappedQueries,
-    exact: Results,
+    exact: PartialAttention,
     staging: Staging | None,
-    query: Rows,
-    keys: Maps,
+    query: StridedTensor,
+    keys: CodecTensors,
     tokens: ExactTokens,
-    softmax: Softmax,
+    softmax: SoftmaxParams,
     num_rows: tl.tensor,
     num_seqs: tl.tensor,
     row_blocks: tl.tensor,
     page_table_stride: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     TILES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`row_blocks` is the most blocks of `exact_rows` in a sequence. The grid has one axis."""
+    """Runs the role that this program's index selects. The grid has one axis.
+
+    No sequence has more than `row_blocks` blocks of `TILES.exact_rows` rows.
+    """
     release_next_launch(OVERLAP)
     program = tl.program_id(0)
     COLUMN_RUNS: tl.constexpr = (KEYS.width + TILES.mapped_columns - 1) // TILES.mapped_columns
-    num_exact = KV_HEADS * num_seqs * row_blocks
-    num_mapping = KV_HEADS * COLUMN_RUNS * tl.cdiv(num_rows, TILES.mapped_rows)
+    num_exact = NUM_KV_HEADS * num_seqs * row_blocks
+    num_mapping = NUM_KV_HEADS * COLUMN_RUNS * tl.cdiv(num_rows, TILES.mapped_rows)
     if program < num_exact:
-        kv_head, program = program % KV_HEADS, program // KV_HEADS
-        later_blocks = quotient(program, num_seqs)
+        kv_head, program = program % NUM_KV_HEADS, program // NUM_KV_HEADS
+        later_blocks = unsigned_div(program, num_seqs)
         # A chunk's last rows see the most tokens, so they start first.
         seq = program - later_blocks * num_seqs
         first_row = (row_blocks - 1 - later_blocks) * TILES.exact_rows
@@ -89,8 +94,8 @@ def prepare(
         )
     elif program < num_exact + num_mapping:
         program -= num_exact
-        kv_head, run = program % KV_HEADS, program // KV_HEADS % COLUMN_RUNS
-        row = program // (KV_HEADS * COLUMN_RUNS) * TILES.mapped_rows
+        kv_head, run = program % NUM_KV_HEADS, program // NUM_KV_HEADS % COLUMN_RUNS
+        row = program // (NUM_KV_HEADS * COLUMN_RUNS) * TILES.mapped_rows
         row += tl.arange(0, TILES.mapped_rows)
         queries = row_at(query, row // GROUP, kv_head * GROUP + row % GROUP)
         index = kv_head.to(tl.int64) * num_rows + row
@@ -99,23 +104,25 @@ def prepare(
         )
     elif staging is not None:
         program -= num_exact + num_mapping
-        stage_tokens(staging, tokens, program, num_seqs, page_table_stride, KEYS, VALUES, KV_HEADS)
+        stage_tokens(
+            staging, tokens, program, num_seqs, page_table_stride, KEYS, VALUES, NUM_KV_HEADS
+        )
 
 
 @triton.jit
 def _map_queries(
     mapped: MappedQueries,
     index: tl.tensor,
-    live: tl.tensor,
+    valid: tl.tensor,
     queries: tl.tensor,
-    keys: Maps,
+    keys: CodecTensors,
     kv_head: tl.tensor,
     run: tl.tensor,
     scale: tl.tensor,
     KEYS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """Fill one run of columns in the rows `index` of `mapped`, from the vectors at `queries`."""
+    """Fills one run of columns in the rows `index` of `mapped`, from the vectors at `queries`."""
     ROWS: tl.constexpr = TILES.mapped_rows
     COLUMNS: tl.constexpr = TILES.mapped_columns
     ENTRIES: tl.constexpr = TILES.mapped_entries
@@ -126,20 +133,20 @@ def _map_queries(
     offset = tl.zeros((ROWS,), tl.float32)
     for first in tl.range(0, KEYS.dim, ENTRIES, num_stages=3):
         entries = first + tl.arange(0, ENTRIES)[None, :]
-        real = entries < KEYS.dim
-        synthesis = tl.load(directions + entries, (columns < KEYS.width)[:, None] & real, 0)
-        mean = tl.load(keys.mean + kv_head * KEYS.dim + entries, real, 0)
-        part = tl.load(queries[:, None] + entries, live[:, None] & real, 0)
+        in_bounds = entries < KEYS.dim
+        synthesis = tl.load(directions + entries, (columns < KEYS.width)[:, None] & in_bounds, 0)
+        mean = tl.load(keys.mean + kv_head * KEYS.dim + entries, in_bounds, 0)
+        part = tl.load(queries[:, None] + entries, valid[:, None] & in_bounds, 0)
         offset += tl.sum(part.to(tl.float32) * mean, 1)
-        # With several trips Triton overlaps the loads itself, and pinning would stop it.
+        # With several iterations Triton pipelines the loads itself, and pinning would prevent that.
         terms = split_bfloat16(synthesis, KEYS.dim <= ENTRIES)
-        # On Hopper the next trip's load would overwrite a tile that is multiplied as it was loaded,
-        # while the product still reads it. Converting it makes Triton copy it first.
+        # On Hopper, a tile that is multiplied as loaded would be overwritten by the next
+        # iteration's load while the product still reads it. Converting it makes Triton copy it.
         if KEYS.dim <= ENTRIES:
-            part = pinned(part)
+            part = pin_in_registers(part)
         elif part.dtype.is_bf16():
             part = to_bfloat16(part.to(tl.float32), False)
         result = precise_dot(terms, split_bfloat16(part.T), result)
     target = mapped.vectors + index[None, :] * KEYS.width + columns[:, None]
-    tl.store(target, result * scale, live[None, :] & (columns < KEYS.width)[:, None])
-    tl.store(mapped.offsets + index, offset * scale, live & (run == 0))
+    tl.store(target, result * scale, valid[None, :] & (columns < KEYS.width)[:, None])
+    tl.store(mapped.offsets + index, offset * scale, valid & (run == 0))

@@ -1,4 +1,4 @@
-"""The part of a store that cannot wait: copy the exact tokens, and queue the rest for the encoder.
+"""Implements the immediate part of a store: it copies exact tokens and queues the new ones.
 
 The queue gets its own copy of the new tokens, since the model reuses its buffers and the exact
 window may be too short to hold them.
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tq_kernels.gpu.launch import cdiv
 from tq_kernels.gpu.memory import (
     PAGE_TOKENS,
     ExactTokens,
@@ -18,12 +19,13 @@ from tq_kernels.gpu.memory import (
     row_at,
     token_at,
 )
+from tq_kernels.paged import Batch, LayerCache
 
 STAGED_VECTORS = tl.constexpr(16)
 
 
 class QueueEntry(NamedTuple):
-    """One layer's new tokens in the encoder's queue. On the device the fields are int64."""
+    """Describes one layer's tokens in the encoder's queue. On the device the fields are int64."""
 
     segments: Any
     vectors: Any
@@ -36,19 +38,24 @@ ENTRY_FIELDS = tl.constexpr(len(QueueEntry._fields))
 
 
 class Staging(NamedTuple):
-    """Where a layer's new tokens wait.
+    """Points to the buffers in which a layer's new tokens wait for the encoder.
 
     The kernel writes `entry` itself, so the host copies nothing and a CUDA graph can replay it.
     """
 
     entry: Any
     segments: Any
-    """The layer's `SegmentRecord`s."""
+    """This holds the layer's `SegmentRecord`s."""
     vectors: Any
-    """`[tokens, kv_heads, dim]`, laid out as exact tokens are."""
+    """This holds the tokens as `[tokens, num_kv_heads, dim]`, laid out like exact tokens."""
     slots: Any
-    """For each token, its block times `PAGE_TOKENS` plus its place in the page."""
+    """This is the slot mapping: each token's block times `PAGE_TOKENS`, plus its offset."""
     page_table: Any
+
+
+def count_staging_programs(cache: LayerCache, batch: Batch) -> int:
+    """Returns the number of programs that `stage_tokens` needs for a batch."""
+    return batch.size * cdiv(batch.max_query_len * cache.num_kv_heads, STAGED_VECTORS.value)
 
 
 @triton.jit(do_not_specialize=["num_seqs", "page_table_stride"])
@@ -59,11 +66,11 @@ def stage_step(
     page_table_stride: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
 ) -> None:
-    """A store with no attention beside it."""
+    """Stages the new tokens in a launch of its own, for a store without attention."""
     program = tl.program_id(0)
-    stage_tokens(staging, tokens, program, num_seqs, page_table_stride, KEYS, VALUES, KV_HEADS)
+    stage_tokens(staging, tokens, program, num_seqs, page_table_stride, KEYS, VALUES, NUM_KV_HEADS)
 
 
 @triton.jit
@@ -75,14 +82,12 @@ def stage_tokens(
     page_table_stride: tl.tensor,
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
 ) -> None:
-    """Each program takes `STAGED_VECTORS` of one sequence's new tokens times its KV heads."""
-    sequences, seq, first = (
-        tokens.sequences,
-        program % num_seqs,
-        program // num_seqs * STAGED_VECTORS,
-    )
+    """Copies `STAGED_VECTORS` of a sequence's (token, KV head) pairs to the queue and the pools."""
+    sequences = tokens.sequences
+    seq = program % num_seqs
+    first = program // num_seqs * STAGED_VECTORS
     first_token, start, count = new_tokens(sequences, seq)
     if program == 0:
         entry = QueueEntry(
@@ -93,39 +98,39 @@ def stage_tokens(
         )
         for i in tl.static_range(ENTRY_FIELDS):
             tl.store(staging.entry + i, entry[i])
-    if first < count * KV_HEADS:
+    if first < count * NUM_KV_HEADS:
         vector = first + tl.arange(0, STAGED_VECTORS)
-        offset, head = vector // KV_HEADS, vector % KV_HEADS
-        token, position, live = first_token + offset, start + offset, offset < count
-        keys = load_vectors(row_at(tokens.key, token, head), live, KEYS.dim)
+        offset, head = vector // NUM_KV_HEADS, vector % NUM_KV_HEADS
+        token, position, valid = first_token + offset, start + offset, offset < count
+        keys = load_vectors(row_at(tokens.key, token, head), valid, KEYS.dim)
         if VALUES.offset > 0:
-            values = load_vectors(row_at(tokens.value, token, head), live, VALUES.dim)
+            values = load_vectors(row_at(tokens.value, token, head), valid, VALUES.dim)
         column = seq.to(tl.int64) * page_table_stride + position // PAGE_TOKENS
-        block = tl.load(staging.page_table + column, live, 0).to(tl.int64)
+        block = tl.load(staging.page_table + column, valid, 0).to(tl.int64)
 
         first_recent = start + tl.maximum(
             count - tokens.recent.columns * tokens.recent.block_tokens, 0
         )
-        is_recent = live & (position >= first_recent)
-        is_sink = live & (position < sequences.num_sinks)
+        is_recent = valid & (position >= first_recent)
+        is_sink = valid & (position < sequences.num_sinks)
         TOKEN_DIM: tl.constexpr = max(KEYS.dim, VALUES.offset + VALUES.dim)
         copies = (
-            (staging.vectors + (token.to(tl.int64) * KV_HEADS + head) * TOKEN_DIM, live),
+            (staging.vectors + (token.to(tl.int64) * NUM_KV_HEADS + head) * TOKEN_DIM, valid),
             (token_at(tokens.recent, seq, head, position, is_recent, first_recent), is_recent),
             (token_at(tokens.sinks, seq, head, position, is_sink, 0), is_sink),
         )
         for i in tl.static_range(len(copies)):
-            target, wanted = copies[i]
-            _store_vectors(target, keys, wanted, KEYS.dim)
+            target, selected = copies[i]
+            _store_vectors(target, keys, selected, KEYS.dim)
             if VALUES.offset > 0:
-                _store_vectors(target + VALUES.offset, values, wanted, VALUES.dim)
+                _store_vectors(target + VALUES.offset, values, selected, VALUES.dim)
         slot = block * PAGE_TOKENS + position % PAGE_TOKENS
-        tl.store(staging.slots + token, slot, live & (head == 0))
+        tl.store(staging.slots + token, slot, valid & (head == 0))
 
 
 @triton.jit
 def _store_vectors(
-    starts: tl.tensor, vectors: tl.tensor, live: tl.tensor, DIM: tl.constexpr
+    starts: tl.tensor, vectors: tl.tensor, valid: tl.tensor, DIM: tl.constexpr
 ) -> None:
     entries = tl.arange(0, padded(DIM))[None, :]
-    tl.store(starts[:, None] + entries, vectors, live[:, None] & (entries < DIM))
+    tl.store(starts[:, None] + entries, vectors, valid[:, None] & (entries < DIM))

@@ -1,4 +1,4 @@
-"""Tile sizes and warp counts. They are chosen from machine code, and not yet from timings.
+"""Chooses tile sizes and warp counts. They come from machine code, and not yet from timings.
 
 Every kernel gets a register limit, because without one ptxas may pick a lower one and spill.
 """
@@ -12,27 +12,27 @@ from tq_kernels.paged import LayerCache, Scoring
 
 _DECODE_ROWS = 16
 _MAP_TILE = 128 * 128
-"""The most entries of a float32 map that one program holds at a time."""
+"""One program holds at most this many entries of a float32 map at a time."""
 
 
 def shared_bytes(arch: int) -> int:
-    """A multiprocessor's shared memory. Each resident block takes 1 KiB more than it asks for."""
+    """Returns a multiprocessor's shared memory. A resident block takes 1 KiB more than it asks."""
     return 1024 * {80: 164, 87: 164, 90: 228, 100: 228, 103: 228}.get(arch, 100)
 
 
 def _launch(warps: int, stages: int, occupancy: int = 8) -> dict[str, int]:
-    """Options that let a multiprocessor hold `occupancy` warps. Its four schedulers divide them."""
+    """Returns options that fit `occupancy` warps on a multiprocessor's four schedulers."""
     registers = min(255, 512 // cdiv(occupancy, 4) // 8 * 8)
     return {"num_warps": warps, "num_stages": stages, "maxnreg": registers}
 
 
 def overlaps_launches(gpu: Gpu) -> bool:
-    """From Hopper on, a layer's kernels can each start before the one ahead of it has ended."""
+    """Returns whether a kernel can start before the previous one ends, as it can from Hopper on."""
     return gpu.arch >= 90
 
 
 class Paging(NamedTuple):
-    """How `attend_pages` runs. `occupancy` is the warps that a multiprocessor holds at once."""
+    """Configures `attend_pages`. A multiprocessor holds `occupancy` warps at once."""
 
     rows: int
     tile: int
@@ -40,9 +40,9 @@ class Paging(NamedTuple):
     stages: int
     occupancy: int
 
-    def programs(self, kv_heads: int, gpu: Gpu) -> int:
-        """Each head's programs. All of them run at once, and end together."""
-        return max(1, gpu.multiprocessors * (self.occupancy // self.warps) // kv_heads)
+    def programs(self, num_kv_heads: int, gpu: Gpu) -> int:
+        """Returns the number of programs per KV head, such that all of them run at once."""
+        return max(1, gpu.multiprocessors * (self.occupancy // self.warps) // num_kv_heads)
 
     def options(self) -> dict[str, int]:
         tiles = {"ROWS": self.rows, "TILE": self.tile, "STAGES": self.stages}
@@ -58,7 +58,7 @@ def _widest(cache: LayerCache) -> int:
 
 
 def preparing(cache: LayerCache, rows: int, gpu: Gpu) -> tuple[PrepareTiles, dict[str, int]]:
-    """The tiles and options of `prepare`, where a sequence has up to `rows` rows."""
+    """Returns the tiles and options of `prepare`, where a sequence has up to `rows` rows."""
     widest, itemsize, is_hopper = _widest(cache), cache.recent.itemsize, gpu.arch == 90
     tokens = max(16, min(64, 16384 // (widest * itemsize)))
     warps = 4 if widest <= 128 else 8
@@ -85,14 +85,17 @@ def preparing(cache: LayerCache, rows: int, gpu: Gpu) -> tuple[PrepareTiles, dic
 
 
 def _is_plain(cache: LayerCache) -> bool:
-    """Whether keys and values are one small, unpadded segment each. Others need more registers."""
+    """Tests whether keys and values are one small, unpadded segment each.
+
+    Other layouts need more registers.
+    """
     keys, values = cache.keys, cache.values
     is_whole = len(keys.segments) == len(values.segments) == 1
     return is_whole and keys.width == values.width == _widest(cache) <= 128
 
 
 def paging(cache: LayerCache, rows: int, scoring: Scoring, gpu: Gpu) -> Paging:
-    """How `attend_pages` runs, where a sequence has up to `rows` rows."""
+    """Returns the configuration of `attend_pages`, where a sequence has up to `rows` rows."""
     widest, segments = _widest(cache), cache.keys.segments + cache.values.segments
     stages, occupancy = 5, 8
     if widest > 256:
@@ -119,7 +122,7 @@ def paging(cache: LayerCache, rows: int, scoring: Scoring, gpu: Gpu) -> Paging:
 
 
 def _paging_shared_bytes(cache: LayerCache, rows: int, tile: int) -> int:
-    """A program keeps two tiles of codes and scales, its queries, and one tile's weights."""
+    """Returns a program's shared memory: two tiles of pages, its queries and one tile's weights."""
     stored = cache.keys.segments + (() if cache.latent else cache.values.segments)
     token_bytes = sum(max(16, next_power_of_2(s.width) * s.bits // 8) + 4 for s in stored)
     query_entries = sum(max(128, next_power_of_2(s.width)) for s in cache.keys.segments)
@@ -127,13 +130,14 @@ def _paging_shared_bytes(cache: LayerCache, rows: int, tile: int) -> int:
 
 
 def combining(cache: LayerCache) -> dict[str, int] | None:
-    """The options of `combine_pieces`, for values so wide that it is worth a launch."""
+    """Returns the options of `combine_pieces`, or None if the values are too narrow to need it."""
     if cache.values.width <= 256:
         return None
     return {"SLOTS": 128, "COLUMNS": 64, **_launch(4, 1)}
 
 
 def finishing(cache: LayerCache) -> dict[str, int]:
+    """Returns the options of `finish_attention`."""
     width = next_power_of_2(cache.values.width)
     entries = max(16, min(next_power_of_2(cache.values.dim), _MAP_TILE // width))
     slots = 16 if combining(cache) else min(128, _MAP_TILE // width)
@@ -142,7 +146,7 @@ def finishing(cache: LayerCache) -> dict[str, int]:
 
 
 def encoding(widest: int, gpu: Gpu) -> dict[str, int]:
-    """The options of `encode_queue`, for segments up to `widest`."""
+    """Returns the options of `encode_queue`, for segments of widths up to `widest`."""
     width = next_power_of_2(widest)
     if width <= 128:
         tokens, warps, stages = 64 if gpu.arch == 90 else 32, 4, 3

@@ -1,4 +1,4 @@
-"""The work list: how a step's reading of pages is divided evenly, whatever the lengths.
+"""Builds the work list, which divides a step's page reads evenly whatever the sequence lengths.
 
 A *row* is one query token with one query head of a KV head's group, numbered `token * group +
 head`. A *task* is a block of one sequence's rows with the pages that they read. One launch lists
@@ -22,39 +22,39 @@ from tq_kernels.gpu.memory import (
     Sequences,
     load_fields,
     new_tokens,
-    oldest_seen,
-    quotient,
+    unsigned_div,
+    window_start,
 )
 
 TASK_COST = tl.constexpr(1)
-"""What starting a piece and writing its result cost, in the list's units."""
+"""Starting a piece and writing its result cost this much, in the list's units."""
 
 PLANNED_TASKS = tl.constexpr(256)
 SEARCHED_TASKS = tl.constexpr(128)
-_BEYOND = tl.constexpr(2**31 - 1)
+_INFINITE_COST = tl.constexpr(2**31 - 1)
 
 
 class Task(NamedTuple):
-    """The fields of a task, which are int32 on the device."""
+    """Describes a block of one sequence's rows, and their pages. Fields are int32 on the device."""
 
     seq: Any
     first_row: Any
     end_row: Any
     position_shift: Any
-    """What to add to a token's index in the step to get its position in its sequence."""
+    """Adding this to a token's index in the step gives its position in its sequence."""
     low: Any
     high: Any
     """The task reads the positions from `low` up to `high`."""
     start_cost: Any
     end_cost: Any
-    """The cost of all tasks before this one, and that with its own."""
+    """These two are the cumulative cost before this task and after it."""
 
 
 TASK_FIELDS = tl.constexpr(len(Task._fields))
 
 
 class WorkList(NamedTuple):
-    """`tasks` holds one `Task` after another.
+    """Points to `tasks`, which holds one `Task` after another.
 
     A unit of cost is `2 ** unit_shift` pages, which is one page unless 32 bits would overflow.
     """
@@ -63,17 +63,17 @@ class WorkList(NamedTuple):
     unit_shift: tl.constexpr
 
 
-@triton.jit(do_not_specialize=["num_tasks", "num_seqs", "most_blocks"])
+@triton.jit(do_not_specialize=["num_tasks", "num_seqs", "max_blocks"])
 def plan_work(
     work: WorkList,
     sequences: Sequences,
     num_tasks: tl.tensor,
     num_seqs: tl.tensor,
-    most_blocks: tl.tensor,
+    max_blocks: tl.tensor,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """One program fills the list. No sequence has more than `most_blocks` blocks of `ROWS` rows.
+    """Fills the list, in one program. No sequence has over `max_blocks` blocks of `ROWS` rows.
 
     `num_tasks` is a bound that the host knows, so some tasks are left without rows or pages.
     """
@@ -82,16 +82,16 @@ def plan_work(
         task = first + tl.arange(0, PLANNED_TASKS)
         # Bisect for the sequence. When each has one task, as in decoding, there is no need.
         seq, remaining = tl.zeros_like(task), num_seqs
-        if most_blocks == 1:
+        if max_blocks == 1:
             seq, remaining = tl.minimum(task, num_seqs - 1), 1
         while remaining > 1:
             middle = seq + remaining // 2
-            is_before = _first_task(sequences, middle, most_blocks, GROUP, ROWS) <= task
+            is_before = _first_task(sequences, middle, max_blocks, GROUP, ROWS) <= task
             seq = tl.where(is_before, middle, seq)
             remaining -= remaining // 2
         token, start, count = new_tokens(sequences, seq)
-        row = (task - _first_task(sequences, seq, most_blocks, GROUP, ROWS)) * ROWS
-        low = tl.maximum(oldest_seen(sequences, start + row // GROUP), sequences.num_sinks)
+        row = (task - _first_task(sequences, seq, max_blocks, GROUP, ROWS)) * ROWS
+        low = tl.maximum(window_start(sequences, start + row // GROUP), sequences.num_sinks)
         high = tl.load(sequences.exact_starts + seq)
         has_pages = (row < count * GROUP) & (low < high)
         low, high = tl.where(has_pages, low, 0), tl.where(has_pages, high, 0)
@@ -110,18 +110,21 @@ def plan_work(
 def _first_task(
     sequences: Sequences,
     seq: tl.tensor,
-    most_blocks: tl.tensor,
+    max_blocks: tl.tensor,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """Either numbering leaves room for every block of the earlier sequences."""
+    """Returns the index of a sequence's first task.
+
+    Both bounds leave room for every block of the earlier sequences, so the smaller one is used.
+    """
     tokens = tl.load(sequences.query_starts + seq) - tl.load(sequences.query_starts)
-    return tl.minimum(seq * most_blocks, seq + tokens * GROUP // ROWS)
+    return tl.minimum(seq * max_blocks, seq + tokens * GROUP // ROWS)
 
 
-def count_tasks(num_seqs: int, num_rows: int, most_blocks: int, block_rows: int) -> int:
-    """The host's side of `_first_task`: the number that would follow the last sequence."""
-    return min(num_seqs * most_blocks, num_seqs + num_rows // block_rows)
+def count_tasks(num_seqs: int, num_rows: int, max_blocks: int, block_rows: int) -> int:
+    """Returns the list's length, which is what `_first_task` would give past the last sequence."""
+    return min(num_seqs * max_blocks, num_seqs + num_rows // block_rows)
 
 
 @triton.jit
@@ -131,7 +134,7 @@ def load_task(work: WorkList, task: tl.tensor) -> Task:
 
 @triton.jit
 def _end_cost_at(work: WorkList, task: tl.tensor) -> tl.tensor:
-    """The last field of a task. Loading it brings the whole task into the first-level cache."""
+    """Returns a pointer to a task's last field. Loading it brings the whole task into L1."""
     return work.tasks + (task + 1) * TASK_FIELDS - 1
 
 
@@ -141,27 +144,27 @@ def total_cost(work: WorkList, num_tasks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def program_share(total: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """The cost that each program takes. The `total` itself still falls to a program."""
-    return quotient(total, programs) + 1
+def program_share(total: tl.tensor, num_programs: tl.tensor) -> tl.tensor:
+    """Returns the cost per program, rounded up so that `total` itself belongs to a program."""
+    return unsigned_div(total, num_programs) + 1
 
 
 @triton.jit
 def program_start(
-    work: WorkList, num_tasks: tl.tensor, program: tl.tensor, programs: tl.tensor
+    work: WorkList, num_tasks: tl.tensor, program: tl.tensor, num_programs: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Where a program's stretch of the cost begins and ends, and the first task that touches it.
+    """Returns the range of cost that a program takes, and the first task that touches it.
 
-    That task may end just where the stretch begins, and then has an empty piece.
+    That task may end just where the range begins, and then has an empty piece.
     """
-    # The first costs are asked for before the total is needed, which saves one wait for memory.
+    # The first costs are loaded before the total is needed, which saves one wait for memory.
     lanes = tl.arange(0, SEARCHED_TASKS)
-    ends = tl.load(_end_cost_at(work, lanes), lanes < num_tasks, _BEYOND)
-    share = program_share(total_cost(work, num_tasks), programs)
+    ends = tl.load(_end_cost_at(work, lanes), lanes < num_tasks, _INFINITE_COST)
+    share = program_share(total_cost(work, num_tasks), num_programs)
     low = program * share
     task, searched = tl.sum((ends < low).to(tl.int32)), SEARCHED_TASKS
     while task == searched:
-        ends = tl.load(_end_cost_at(work, task + lanes), task + lanes < num_tasks, _BEYOND)
+        ends = tl.load(_end_cost_at(work, task + lanes), task + lanes < num_tasks, _INFINITE_COST)
         task += tl.sum((ends < low).to(tl.int32))
         searched += SEARCHED_TASKS
     return low, low + share, task
@@ -171,7 +174,7 @@ def program_start(
 def piece_pages(
     work: WorkList, task: Task, low: tl.tensor, high: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The columns of the page table that a task reads between the costs `low` and `high`.
+    """Returns the range of block table columns that a task reads between two costs.
 
     The range may run past the task's last page.
     """
@@ -182,6 +185,8 @@ def piece_pages(
 
 
 @triton.jit
-def task_slots(task: Task, number: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The range of the slots that hold a task's pieces."""
-    return quotient(task.start_cost, share) + number, quotient(task.end_cost, share) + number + 1
+def task_slots(task: Task, task_index: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the range of the slots that hold a task's pieces."""
+    return unsigned_div(task.start_cost, share) + task_index, unsigned_div(
+        task.end_cost, share
+    ) + task_index + 1

@@ -1,4 +1,7 @@
-"""The kernels in plain PyTorch: the reference for the others, and the path for other devices."""
+"""Implements the kernels in plain PyTorch.
+
+The CPU and GPU kernels are tested against this module, and other devices run it.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,7 +16,9 @@ SLAB_TOKENS = 512
 
 
 class _Sequence(NamedTuple):
-    number: int
+    """Describes a sequence whose new tokens are at positions `start` up to `end`."""
+
+    index_in_batch: int
     rows: slice
     exact_start: int
     start: int
@@ -29,44 +34,50 @@ def _sequences(batch: Batch) -> Iterator[_Sequence]:
 
 
 def _slots(
-    pool: torch.Tensor, table: torch.Tensor, positions: torch.Tensor
+    pool: torch.Tensor, block_table: torch.Tensor, positions: torch.Tensor
 ) -> tuple[torch.Tensor, slice, torch.Tensor]:
-    """An index into an exact pool that selects `[positions, kv_heads, dim]`."""
+    """Returns an index into an exact pool that selects `[positions, num_kv_heads, dim]`."""
     block_tokens = pool.shape[2]
-    return table[positions // block_tokens % len(table)], slice(None), positions % block_tokens
+    return (
+        block_table[positions // block_tokens % len(block_table)],
+        slice(None),
+        positions % block_tokens,
+    )
 
 
 def _page_bytes(
-    segment: Segment, place: Placement, table: torch.Tensor, positions: torch.Tensor
+    segment: Segment, place: Placement, block_table: torch.Tensor, positions: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each position's block, and the offsets of its code bytes and of its scales' bytes."""
+    """Returns each position's block, and the offsets of its code bytes and its scale bytes."""
     slot = positions[:, None] % PAGE_TOKENS
     code = torch.arange(segment.code_bytes, device=positions.device)
     scale = torch.arange(2 * segment.scales, device=positions.device) + 2 * place.scale_half
     return (
-        table[positions // PAGE_TOKENS, None],
+        block_table[positions // PAGE_TOKENS, None],
         place.offset + slot * place.token_stride + code * place.byte_stride,
         place.scale_offset + 4 * slot + scale // 4 * PAIR_BYTES + scale % 4,
     )
 
 
-def _sides(cache: LayerCache) -> list[tuple[Codec, tuple[Placement, ...]]]:
+def _stored_codecs(cache: LayerCache) -> list[tuple[Codec, tuple[Placement, ...]]]:
     layout = cache.layout
     keys, values = (cache.keys, layout.key_placements), (cache.values, layout.value_placements)
     return [keys] if cache.latent else [keys, values]
 
 
-def _exact(key: torch.Tensor, value: torch.Tensor, cache: LayerCache) -> torch.Tensor:
+def _exact_tokens(key: torch.Tensor, value: torch.Tensor, cache: LayerCache) -> torch.Tensor:
     return key if cache.latent else torch.cat([key, value], -1)
 
 
-def read_pages(cache: LayerCache, table: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """Decoded tokens, float32 `[positions, kv_heads, dim]`, laid out as exact ones are."""
+def read_pages(
+    cache: LayerCache, block_table: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """Decodes tokens to float32 `[positions, num_kv_heads, dim]`, laid out like exact tokens."""
     pages, decoded = cache.pages.transpose(0, 1), []
-    for codec, placements in _sides(cache):
+    for codec, placements in _stored_codecs(cache):
         codes, scales = [], []
         for segment, place in zip(codec.segments, placements, strict=True):
-            blocks, code_bytes, scale_bytes = _page_bytes(segment, place, table, positions)
+            blocks, code_bytes, scale_bytes = _page_bytes(segment, place, block_table, positions)
             codes.append(from_planes(pages[:, blocks, code_bytes], place.bits))
             scales.append(pages[:, blocks, scale_bytes].contiguous().view(torch.bfloat16))
         decoded.append(codec.decode(torch.cat(codes, -1), torch.cat(scales, -1)))
@@ -74,7 +85,10 @@ def read_pages(cache: LayerCache, table: torch.Tensor, positions: torch.Tensor) 
 
 
 def read(cache: LayerCache, batch: Batch, sequence: int, low: int, out: torch.Tensor) -> None:
-    """Every position is fetched from all three pools, since choosing first would need the host."""
+    """Fills `out` with one sequence's tokens from position `low` on.
+
+    Every position is fetched from all three pools, because choosing first would need the host.
+    """
     positions = torch.arange(low, low + len(out), device=out.device)
     coded = read_pages(cache, batch.page_table[sequence], positions)
     sinks = cache.sinks[_slots(cache.sinks, batch.sink_table[sequence], positions)]
@@ -88,32 +102,33 @@ def read(cache: LayerCache, batch: Batch, sequence: int, low: int, out: torch.Te
 
 
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
+    """Encodes the new tokens into pages, and copies recent tokens and sinks to their pools."""
     pages = cache.pages.transpose(0, 1)
     ring_tokens = batch.recent_table.shape[1] * cache.recent.shape[2]
     for i, rows, _, start, end in _sequences(batch):
         positions = torch.arange(start, end, device=key.device)
-        for x, (codec, placements) in zip((key, value), _sides(cache), strict=False):
+        for x, (codec, placements) in zip((key, value), _stored_codecs(cache), strict=False):
             codes, scales = codec.encode(x[rows].transpose(0, 1))
             by_segment = scales.split([segment.scales for segment in codec.segments], -1)
             for segment, place, scale in zip(codec.segments, placements, by_segment, strict=True):
                 blocks, code_bytes, scale_bytes = _page_bytes(
                     segment, place, batch.page_table[i], positions
                 )
-                own = codes.narrow(-1, place.start, place.width)
-                pages[:, blocks, code_bytes] = to_planes(own, place.bits)
+                segment_codes = codes.narrow(-1, place.start, place.width)
+                pages[:, blocks, code_bytes] = to_planes(segment_codes, place.bits)
                 pages[:, blocks, scale_bytes] = scale.contiguous().view(torch.uint8)
-        exact = _exact(key[rows], value[rows], cache)
-        for pool, table, kept in (
+        exact = _exact_tokens(key[rows], value[rows], cache)
+        for pool, block_table, kept in (
             (cache.recent, batch.recent_table, positions >= end - ring_tokens),
             (cache.sinks, batch.sink_table, positions < cache.num_sinks),
         ):
-            pool[_slots(pool, table[i], positions[kept])] = exact[kept]
+            pool[_slots(pool, block_table[i], positions[kept])] = exact[kept]
 
 
 def _slabs(
     sequence: _Sequence, chunk: torch.Tensor, cache: LayerCache, batch: Batch, oldest: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """All that a sequence's queries may see, a bounded number of tokens at a time."""
+    """Yields the positions and tokens that a sequence's queries may see, in bounded slabs."""
     i, _, exact_start, start, end = sequence
 
     def runs(low: int, high: int) -> Iterator[torch.Tensor]:
@@ -139,23 +154,28 @@ def attend(
     scoring: Scoring,
     out: torch.Tensor,
 ) -> None:
+    """Fills `out` with attention over the slabs, merging them by their log-sum-exp."""
     for sequence in _sequences(batch):
         rows = sequence.rows
         queries = query[rows].float().unflatten(1, (cache.num_kv_heads, -1)) * scoring.scale
-        own = torch.arange(sequence.start, sequence.end, device=query.device)[:, None, None, None]
-        result, log_total = queries.new_zeros(()), queries.new_full((), NO_SCORE)
-        chunk = _exact(key[rows], value[rows], cache)
+        query_positions = torch.arange(sequence.start, sequence.end, device=query.device)[
+            :, None, None, None
+        ]
+        result, lse = queries.new_zeros(()), queries.new_full((), NO_SCORE)
+        chunk = _exact_tokens(key[rows], value[rows], cache)
         if scoring.sink_logits is not None:
-            log_total = scoring.sink_logits.view(cache.num_kv_heads, -1, 1)
-        reach = scoring.sliding_window or sequence.end
-        for positions, slab in _slabs(sequence, chunk, cache, batch, sequence.start - reach + 1):
+            lse = scoring.sink_logits.view(cache.num_kv_heads, -1, 1)
+        window = scoring.sliding_window or sequence.end
+        for positions, slab in _slabs(sequence, chunk, cache, batch, sequence.start - window + 1):
             keys = slab[..., : cache.keys.dim].float()
             values = slab.narrow(-1, cache.value_offset, cache.values.dim).float()
             scores = torch.einsum("qhgd,thd->qhgt", queries, keys)
             if scoring.soft_cap:
                 scores = scoring.soft_cap * (scores / scoring.soft_cap).tanh()
-            scores.masked_fill_((positions > own) | (positions <= own - reach), -torch.inf)
-            merged = torch.logaddexp(log_total, scores.logsumexp(-1, keepdim=True))
-            added = torch.einsum("qhgt,thd->qhgd", (scores - merged).exp(), values)
-            result, log_total = result * (log_total - merged).exp() + added, merged
+            scores.masked_fill_(
+                (positions > query_positions) | (positions <= query_positions - window), -torch.inf
+            )
+            new_lse = torch.logaddexp(lse, scores.logsumexp(-1, keepdim=True))
+            added = torch.einsum("qhgt,thd->qhgd", (scores - new_lse).exp(), values)
+            result, lse = result * (lse - new_lse).exp() + added, new_lse
         out[rows] = result.flatten(1, 2).to(out.dtype)

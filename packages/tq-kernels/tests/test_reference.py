@@ -1,21 +1,21 @@
-"""The twin against PyTorch's own attention: the other kernels' reference is itself checked."""
+"""Checks the reference, on which the other tests rely, against PyTorch's own attention."""
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from tq_kernels import Scoring, twin
+from tq_kernels import Scoring, reference
 from tq_kernels.synthetic import Problem, Shape
 
 
 @pytest.mark.parametrize(("start", "end"), [(0, 40), (3, 4), (35, 36), (36, 37), (700, 1300)])
-def test_the_twin_reads_sinks_window_and_chunk_exactly_and_the_rest_from_codes(start, end):
+def test_the_reference_reads_sinks_window_and_chunk_exactly_and_the_rest_from_codes(start, end):
     problem = Problem(Shape.uniform(64, group=3), [end])
     cache, (_, key, value, batch) = problem.cache, problem.step([0], [start])
-    twin.store(key, value, cache, batch)
+    reference.store(key, value, cache, batch)
     query, key, value, batch = problem.step([start], [end])
     out = torch.empty_like(query)
-    twin.attend(query, key, value, cache, batch, problem.scoring, out)
+    reference.attend(query, key, value, cache, batch, problem.scoring, out)
 
     def as_seen(codec, x):
         x, coded = x.transpose(0, 1).clone(), slice(4, max(4, start - 31))
@@ -36,10 +36,10 @@ def test_the_twin_reads_sinks_window_and_chunk_exactly_and_the_rest_from_codes(s
 def test_sliding_window_soft_cap_and_sinks_follow_their_definitions(shape):
     problem, logits = Problem(shape, [90]), torch.linspace(-1, 4, 8)
     _, key, value, batch = problem.step([0], [60])
-    twin.store(key, value, problem.cache, batch)
+    reference.store(key, value, problem.cache, batch)
     query, key, value, batch = problem.step([60], [90])
     out = query.new_empty(30, 8, value.shape[-1])
-    twin.attend(query, key, value, problem.cache, batch, Scoring(0.1, 25, 2.0, logits), out)
+    reference.attend(query, key, value, problem.cache, batch, Scoring(0.1, 25, 2.0, logits), out)
 
     keys, values = (x[0].repeat_interleave(shape.group, 1) for x in (problem.keys, problem.values))
     age = torch.arange(60, 90)[:, None, None] - torch.arange(90)
