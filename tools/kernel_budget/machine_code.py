@@ -5,6 +5,7 @@ import functools
 import linecache
 import re
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,7 +99,7 @@ def _parse(listing: str) -> list[SassInstruction | Loop]:
         elif match["file"]:
             # Source lines come innermost first, and hold until the next run of them.
             sources = [] if follows_instruction else sources
-            sources.append((match["file"], int(match["line"])))
+            sources.append((_local_path(match["file"]), int(match["line"])))
             follows_instruction = False
         else:
             follows_instruction = True
@@ -120,6 +121,22 @@ def _parse(listing: str) -> list[SassInstruction | Loop]:
                     return body[:-1]  # A branch to itself pads the end of every kernel.
                 body[first:] = [Loop(_loop_name(*sources[0]), body[first:])]
     return body
+
+
+@functools.cache
+def _local_path(recorded: str) -> str:
+    """Returns the imported file whose path has the longest ending in common with `recorded`.
+
+    Triton's cache key ignores paths, so a cached kernel may name the files of another checkout.
+    """
+    files = [getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values()]
+    parts = Path(recorded).parts
+    for first in range(len(parts)):
+        ending = str(Path(*parts[first:]))
+        for file in files:
+            if file and f"/{file}".endswith(f"/{ending}"):
+                return file
+    return recorded
 
 
 @functools.cache

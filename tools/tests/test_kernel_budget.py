@@ -8,7 +8,7 @@ import triton.language as tl
 from emulated_gpu import emulated_kernels
 from kernel_budget.cycles import DRAM, L1, CodePath, serial_cycles
 from kernel_budget.estimate import DRAM_BYTES_PER_US, BlockGroup, LaunchWorkload, estimate
-from kernel_budget.machine_code import compile_launch
+from kernel_budget.machine_code import _local_path, compile_launch
 from kernel_budget.step import launches
 from kernel_budget.workloads import StepSpec, task_costs
 from tq_kernels.gpu import launch
@@ -42,6 +42,11 @@ def test_each_dependent_load_costs_its_latency(code, latencies, latency):
 def test_a_loop_that_the_workload_does_not_know_is_an_error(code):
     with pytest.raises(KeyError, match=r"chase\.at"):
         serial_cycles(code.body, CodePath({}))
+
+
+def test_a_kernel_cached_by_another_checkout_is_read_from_this_one():
+    assert _local_path("/elsewhere/src/tq_kernels/gpu/launch.py") == launch.__file__
+    assert _local_path(__file__) == __file__
 
 
 def test_the_tightest_limit_decides(code):
