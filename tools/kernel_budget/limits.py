@@ -143,11 +143,13 @@ def check(case: BudgetCase) -> list[Verdict]:
             programs = launch.grid[0] * launch.grid[1]
             waves = programs / (_MULTIPROCESSORS * resident_blocks(code, case.arch))
             loop = max(_loops(code.body), key=_count_products)
-            is_pipelined = launch.options["ROWS"] > 16 or _overlaps_loads(loop)
+            is_pipelined = launch.options["TILES"].value.rows > 16 or _overlaps_loads(loop)
             line += f", {waves:.2f} waves" + ("" if is_pipelined else ", loads not pipelined")
             passed &= waves <= 1 and is_pipelined
             if case.budget:
-                busy = pipe_cycles(loop.body, CodePath({}), code.warps / launch.options["TILE"])
+                busy = pipe_cycles(
+                    loop.body, CodePath({}), code.warps / launch.options["TILES"].value.tokens
+                )
                 total, integer = busy["issue"], busy["integer"] / 2
                 line += f", loop {total:.2f} of {case.budget[0]}"
                 line += f", integer {integer:.2f} of {case.budget[1]}"

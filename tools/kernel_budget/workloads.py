@@ -146,14 +146,16 @@ def _attend_pages(grid: tuple[int, ...], args: dict[str, Any], spec: StepSpec) -
         trips = {
             "program_start.task": (args["num_tasks"] - 1) // work.SEARCHED_TASKS.value,
             "attend_pages.continues": num_pieces,
-            "attend_pages.tile": num_pages * PAGE_TOKENS // args["TILE"],
+            "attend_pages.tile": num_pages * PAGE_TOKENS // args["TILES"].value.tokens,
         }
         nbytes = num_pages * layout.page_bytes + num_pieces * piece_bytes
         blocks.append(BlockGroup(count * kv_heads, CodePath(trips, (), latencies), nbytes))
     # Each of a sequence's tasks reads its pages again, and finds them in DRAM.
-    tiles = sum(cdiv(spec.coded_tokens(length), args["TILE"]) for length in spec.lengths)
+    tiles = sum(
+        cdiv(spec.coded_tokens(length), args["TILES"].value.tokens) for length in spec.lengths
+    )
     tasks = args["num_tasks"] // len(spec.lengths)
-    dram = kv_heads * tasks * tiles * args["TILE"] * layout.token_bytes
+    dram = kv_heads * tasks * tiles * args["TILES"].value.tokens * layout.token_bytes
     return LaunchWorkload(blocks, dram, {"attend_pages.continues": 1, "attend_pages.tile": 1})
 
 

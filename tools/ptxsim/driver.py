@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
 from ptxsim.machine import Machine
+from ptxsim.overlap import LaunchOverlap
 
 _SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
@@ -47,6 +48,7 @@ class Driver:
         self.indirect: Sequence[torch.Tensor] = ()
         self.edit: Callable[[str, str], str] = lambda name, ptx: ptx
         self.machines: dict[str, Machine] = {}
+        self.overlap = LaunchOverlap()
         self.launches, self.seconds = 0, 0.0
 
     def get_current_target(self) -> GPUTarget:
@@ -76,8 +78,13 @@ class Driver:
             tensors = [x for _, x in flat if isinstance(x, torch.Tensor)]
             scratch_pointers = [0, 0]
             parameters = [_bits(*pair) for pair in flat] + scratch_pointers
+            self.overlap.begin_launch(is_dependent=metadata.launch_pdl)
             self.machines[ptx].launch(
-                arguments[:3], parameters, [*tensors, *self.indirect], self.check_races
+                arguments[:3],
+                parameters,
+                [*tensors, *self.indirect],
+                self.check_races,
+                self.overlap,
             )
             self.launches += 1
             self.seconds += time.process_time() - start

@@ -8,6 +8,7 @@ import torch
 
 from ptxsim import arithmetic, matrix, transfer  # noqa: F401 (they fill DECODERS)
 from ptxsim.memory import Array, Fault, GlobalMemory
+from ptxsim.overlap import LaunchOverlap
 from ptxsim.parse import PtxInstruction, parse
 from ptxsim.state import DECODERS, BlockState, Mask, Operation
 
@@ -38,10 +39,12 @@ class Machine:
         parameters: Sequence[int],
         tensors: Sequence[torch.Tensor],
         check_races: bool,
+        overlap: LaunchOverlap,
     ) -> None:
         state = self.state
         state.clock[:] = 0
-        state.global_memory = GlobalMemory(tensors, state.clock, check_races)
+        state.global_memory = GlobalMemory(tensors, state.clock, check_races, overlap.use)
+        state.overlap = overlap
         for name, bits in zip(self.kernel.parameters, parameters, strict=True):
             state.set(name, bits)
         for block in itertools.product(*map(range, grid)):

@@ -9,7 +9,7 @@ warp, which issues in order, may overwrite what its own lanes have read.
 import ctypes
 import itertools
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
@@ -175,9 +175,19 @@ def _describe_view(tensor: torch.Tensor) -> list[int]:
 
 
 class GlobalMemory:
-    """Exposes some CPU tensors at their real addresses. Gaps in a view are out of bounds."""
+    """Exposes some CPU tensors at their real addresses. Gaps in a view are out of bounds.
 
-    def __init__(self, tensors: Iterable[torch.Tensor], clock: Array, check_races: bool) -> None:
+    `on_use` is told the address range of each allocation that is used, and if it is written.
+    """
+
+    def __init__(
+        self,
+        tensors: Iterable[torch.Tensor],
+        clock: Array,
+        check_races: bool,
+        on_use: Callable[[tuple[int, int], bool], None],
+    ) -> None:
+        self._on_use = on_use
         by_storage: dict[int, list[torch.Tensor]] = {}
         for tensor in tensors:
             if tensor.numel():
@@ -195,8 +205,13 @@ class GlobalMemory:
             return data
         owners = self.bases.searchsorted(addresses, "right") - 1
         if (owners == owners[0]).all():
-            return self.regions[owners[0]].access(addresses, threads, data, kind)
+            return self._use(owners[0], kind).access(addresses, threads, data, kind)
         for owner in np.unique(owners):
             own = owners == owner
-            data[own] = self.regions[owner].access(addresses[own], threads[own], data[own], kind)
+            data[own] = self._use(owner, kind).access(addresses[own], threads[own], data[own], kind)
         return data
+
+    def _use(self, index: int, kind: int) -> Region:
+        region = self.regions[index]
+        self._on_use((region.base, region.base + len(region.content)), kind >= WRITE)
+        return region

@@ -121,6 +121,7 @@ class AttendCall:
         options = {
             **arguments.vector_layouts(cache),
             "GROUP": self.group,
+            "TILES": arguments.constant(paging.tiles()),
             "PTX": self.gpu.use_ptx,
             **paging.options(),
         }

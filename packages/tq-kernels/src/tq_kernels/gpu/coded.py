@@ -8,6 +8,8 @@ Queries meet keys in float16, whose three extra bits matter when scores are larg
 values in bfloat16, because they are multiplied by the values' scales and need its range.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -47,6 +49,15 @@ _LARGEST_QUERY = tl.constexpr(2.0**15)
 """A task's queries are scaled to this magnitude, which is well inside float16's range."""
 
 
+class PageTiles(NamedTuple):
+    """Holds the rows and tokens of one product in `attend_pages`, and its loop's pipeline depth."""
+
+    rows: int
+    tokens: int
+    stages: int
+    rows_on_left: bool
+
+
 @triton.jit(do_not_specialize=["page_table_stride", "num_tasks", "num_rows", "task_rows"])
 def attend_pages(
     mapped: MappedQueries,
@@ -63,10 +74,7 @@ def attend_pages(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
     GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILE: tl.constexpr,
-    STAGES: tl.constexpr,
-    ROWS_LEFT: tl.constexpr,
+    TILES: tl.constexpr,
     PTX: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -74,18 +82,22 @@ def attend_pages(
 
     `pieces` is `[num_kv_heads, task_rows, slots]`. The grid is (programs, KV heads).
     """
+    ROWS: tl.constexpr = TILES.rows
+    TILE: tl.constexpr = TILES.tokens
+    STAGES: tl.constexpr = TILES.stages
+    ROWS_LEFT: tl.constexpr = TILES.rows_on_left
     release_next_launch(OVERLAP)
     program, num_programs, kv_head = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     low_cost, high_cost, task_index = program_start(work, num_tasks, program, num_programs)
     head_pages = pages.data + kv_head.to(tl.int64) * pages.head_stride
-    TILES: tl.constexpr = PAGE_TOKENS // TILE
+    TILES_PER_PAGE: tl.constexpr = PAGE_TOKENS // TILE
     continues = task_index < num_tasks
     # Addresses hoisted out of this loop would hold registers all through the inner one.
     while tl.condition(continues, disable_licm=True):
         task = load_task(work, task_index)
         first_page, end_page = piece_pages(work, task, low_cost, high_cost)
-        first_tile = first_page * TILES
-        end_tile = tl.minimum(end_page * TILES, tl.cdiv(task.high, TILE))
+        first_tile = first_page * TILES_PER_PAGE
+        end_tile = tl.minimum(end_page * TILES_PER_PAGE, tl.cdiv(task.high, TILE))
         table = page_table + task.seq.to(tl.int64) * page_table_stride
         prefetch(table + first_page)
 
@@ -101,8 +113,8 @@ def attend_pages(
         row_max, row_sum = tl.full((ROWS,), NO_SCORE, tl.float32), tl.zeros((ROWS,), tl.float32)
         lanes, length = tl.arange(0, TILE), (task.high - task.low).to(tl.uint32)
         for tile in tl.range(first_tile, end_tile, num_stages=STAGES):
-            page = head_pages + _load_block(table, tile, TILES) * pages.block_stride
-            slots = PageSlots(((TILES - 1) & tile) * TILE, lanes)
+            page = head_pages + _load_block(table, tile, TILES_PER_PAGE) * pages.block_stride
+            slots = PageSlots(((TILES_PER_PAGE - 1) & tile) * TILE, lanes)
             # The comparison is unsigned, so that it tests both ends of the range at once.
             in_range = (tile * TILE - task.low + lanes).to(tl.uint32) < length
 
@@ -140,8 +152,8 @@ def attend_pages(
 
 
 @triton.jit
-def _load_block(table: tl.tensor, tile: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    return tl.load(table + tl.cast(tile, tl.uint32) // TILES).to(tl.int64)
+def _load_block(table: tl.tensor, tile: tl.tensor, TILES_PER_PAGE: tl.constexpr) -> tl.tensor:
+    return tl.load(table + tl.cast(tile, tl.uint32) // TILES_PER_PAGE).to(tl.int64)
 
 
 @triton.jit

@@ -129,10 +129,7 @@ def placement(vector_layout: VectorLayout, segment: int) -> layout.Placement:
 
 @triton.jit
 def unsigned_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Returns `a
-
-    b` for non-negative operands, in half the instructions of signed division.
-    """
+    """Divides non-negative operands, in half the instructions of signed division."""
     return (tl.cast(a, tl.uint32) // tl.cast(b, tl.uint32)).to(tl.int32)
 
 

@@ -5,6 +5,7 @@ Every kernel gets a register limit, because without one ptxas may pick a lower o
 
 from typing import NamedTuple
 
+from tq_kernels.gpu.coded import PageTiles
 from tq_kernels.gpu.device import Gpu
 from tq_kernels.gpu.launch import cdiv, next_power_of_2
 from tq_kernels.gpu.prepare import PrepareTiles
@@ -44,11 +45,13 @@ class Paging(NamedTuple):
         """Returns the number of programs per KV head, such that all of them run at once."""
         return max(1, gpu.multiprocessors * (self.occupancy // self.warps) // num_kv_heads)
 
-    def options(self) -> dict[str, int]:
-        tiles = {"ROWS": self.rows, "TILE": self.tile, "STAGES": self.stages}
+    def tiles(self) -> PageTiles:
         # Many rows fill the left operand, and so do a few if many warps must share each tile.
-        tiles["ROWS_LEFT"] = self.rows >= 32 or (self.rows == 16 and self.warps == 8)
-        return tiles | _launch(self.warps, self.stages, self.occupancy)
+        rows_on_left = self.rows >= 32 or (self.rows == 16 and self.warps == 8)
+        return PageTiles(self.rows, self.tile, self.stages, rows_on_left)
+
+    def options(self) -> dict[str, int]:
+        return _launch(self.warps, self.stages, self.occupancy)
 
 
 def _widest(cache: LayerCache) -> int:
