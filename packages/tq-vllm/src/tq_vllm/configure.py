@@ -2,7 +2,7 @@
 
 from vllm.config import VllmConfig
 
-from tq_cache.capture.sample import PASSAGE_TOKENS
+from tq_cache.capture import sample
 from tq_vllm.checks import check_config, unsupported
 from tq_vllm.log import logger
 from tq_vllm.options import SHADOW_KEY, read_options
@@ -65,7 +65,7 @@ def _make_room_for_calibration(config: VllmConfig) -> None:
     model, scheduler = config.model_config, config.scheduler_config
     has_buffers = config.lora_config or model.is_moe or model.is_hybrid or model.is_multimodal_model
     step_tokens = scheduler.max_num_batched_tokens
-    pass_tokens = 2 * min(PASSAGE_TOKENS, model.max_model_len)
+    pass_tokens = 2 * min(sample.PASSAGE_TOKENS, model.max_model_len)
     if has_buffers and step_tokens < pass_tokens:
         scheduled_tokens = scheduler.max_num_scheduled_tokens or step_tokens
         scheduler.max_num_scheduled_tokens = min(scheduled_tokens, step_tokens)
