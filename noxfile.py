@@ -78,7 +78,7 @@ def kernel_budget_oldest(session: nox.Session) -> None:
 @nox.session(name="tests-vllm")
 def tests_vllm(session: nox.Session) -> None:
     """The real vLLM engine and server, on the CPU."""
-    pytest(session, "packages/tq-vllm", TQ_VLLM_CPU="1")
+    pytest(session, "packages/tq-vllm", "packages/tq-eval/vllm_tests", TQ_VLLM_CPU="1")
 
 
 @nox.session(name="tests-cuda-path")

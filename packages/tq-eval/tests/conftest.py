@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTr
 from typer.testing import CliRunner
 
 from tq_eval.cli import app
-from tq_eval.commands.options import DEFAULT_MODEL
-from tq_eval.results import Sample, read_results
+from tq_eval.cli.options import DEFAULT_MODEL
+from tq_eval.results.file import ScoredSample, read_results
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +65,7 @@ def evaluate(tq, tiny, tmp_path):
     def run(*arguments, model=tiny, output="results.jsonl"):
         result = tq("eval", "--model", model, "--output", output, *arguments)
         assert result.exit_code == 0, (result.output, result.exception)
-        return read_results(tmp_path / output).of(Sample)
+        return read_results(tmp_path / output).of(ScoredSample)
 
     return run
 

@@ -22,6 +22,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             time.sleep(60)
         self.send_response(500 if self.path == "/100" and dtype == "refuses" else 200)
         self.end_headers()
+        if self.path == "/metrics" and dtype != "refuses":
+            self.wfile.write(b"# TYPE vllm:cache_config_info gauge\n")
+            self.wfile.write(b'vllm:cache_config_info{kv_cache_size_tokens="12345"} 1.0\n')
 
 
 if sys.argv[1] == "serve":
@@ -31,7 +34,6 @@ if sys.argv[1] == "serve":
     print("WARNING 01-01 this may lead to OSError: too many files", flush=True)
     if dtype == "fp8":
         sys.exit("ValueError: no FP8 here")
-    print("GPU KV cache size: 12,345 tokens", flush=True)
     http.server.HTTPServer(address, Handler).serve_forever()
 connection = http.client.HTTPConnection(*address)
 connection.request("GET", "/" + flags["random-input-len"])

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tq_cache.hf.routing import cache_keyword
-from tq_eval.caches import make_cache
-from tq_eval.commands.options import DEFAULT_MODEL
-from tq_eval.decoding import divergences
+from tq_eval.cache_names import FP8
+from tq_eval.cli.options import DEFAULT_MODEL
+from tq_eval.engines.caches import make_cache
 from tq_eval.inputs import load_model, read_text
-from tq_eval.names import FP8
+from tq_eval.quality.divergence import divergences
 
 TEXT = "Crème brûlée, [red]twice[/red].\n" * 40
 
@@ -89,7 +89,7 @@ def test_bad_input_gets_a_message_and_no_traceback(
 
 
 def test_running_out_of_memory_gets_a_message(refusal, tiny, monkeypatch):
-    monkeypatch.setattr("tq_eval.compare.run_cache", lambda *_: torch.empty(1 << 60))
+    monkeypatch.setattr("tq_eval.quality.compare.run_cache", lambda *_: torch.empty(1 << 60))
     assert "can't allocate memory" in refusal("compare", "--model", tiny, "--tokens", 300)
 
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tq_eval.engines import Setup, starter
+from tq_eval.engines.base import EngineSetup
 from tq_eval.engines.hf import TransformersEngine
+from tq_eval.engines.start import engine_starter
 from tq_eval.inputs import load_model, load_tokenizer, read_text
-from tq_eval.results import Header, read_results, resume
+from tq_eval.results.file import ResultHeader, read_results, resume
 
 SHORT = "--length", 256, "--scored", 32
 NEEDLES = "--task", "needle", "--length", 600, "--needles", 3, "--distractors", 2
@@ -55,7 +56,7 @@ def test_no_step_holds_both_context_and_question_and_predictions_are_decode_step
 
 def test_questions_that_share_a_context_do_not_see_each_other(tiny):
     context, questions = list(range(3, 250)), [[9, 8, 7], [50] * 40, [100, 4]]
-    with starter(Setup(tiny, "transformers", "float32", 512))("tq3") as engine:
+    with engine_starter(EngineSetup(tiny, "transformers", "float32", 512))("tq3") as engine:
         together = list(engine.answer(context, questions, 8))
         assert together == [next(engine.answer(context, [each], 8)) for each in questions]
         assert len(set(together)) == 3
@@ -110,7 +111,7 @@ def test_a_file_of_something_else_is_left_alone(refusal, tiny, contents):
 
 
 def test_two_runs_cannot_share_a_file(refusal, tiny):
-    with resume(Path("busy"), Header(model="m", engine="vllm", settings={})):
+    with resume(Path("busy"), ResultHeader(model="m", engine="vllm", settings={})):
         assert "another run" in refusal("eval", "--model", tiny, *SHORT, "--output", "busy")
 
 
@@ -126,7 +127,9 @@ def test_a_cache_that_fails_does_not_stop_the_others(tq, tiny, monkeypatch):
 
     def broken_at_3_bits(engine, *arguments):
         found = predict(engine, *arguments)
-        return found._replace(log_probs=found[0] * math.nan) if engine._cache == "tq3" else found
+        return (
+            found._replace(log_probs=found[0] * math.nan) if engine._cache_name == "tq3" else found
+        )
 
     monkeypatch.setattr(TransformersEngine, "predict", broken_at_3_bits)
     result = tq("eval", "--model", tiny, *SHORT, "--preset", "tq3", "--preset", "tq2")

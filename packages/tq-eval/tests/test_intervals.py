@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tq_eval import intervals
+from tq_eval.results import intervals
 
 
 def coverage(estimate, draw, truth):

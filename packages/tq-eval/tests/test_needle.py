@@ -3,10 +3,11 @@ import re
 import pytest
 
 import tq_kernels
-from tq_eval.commands.options import DEFAULT_MODEL
+from tq_eval.cli.options import DEFAULT_MODEL
 from tq_eval.engines.hf import TransformersEngine
 from tq_eval.inputs import load_model, load_tokenizer, read_text
-from tq_eval.tasks import Material, make_jobs
+from tq_eval.quality.tasks.job import TaskInputs
+from tq_eval.quality.tasks.registry import make_jobs
 
 
 class Reader:
@@ -26,8 +27,8 @@ class Reader:
 @pytest.mark.parametrize("length", [1024, 262_144])
 def test_needles_lie_at_their_depths_among_distractors(tmp_path, length):
     tokenizer = load_tokenizer(DEFAULT_MODEL)
-    material = Material(tokenizer, length, read_text(None), tmp_path, needles=4, distractors=7)
-    (job,), reader = make_jobs(["needle"], material, [length], 1), Reader(tokenizer)
+    inputs = TaskInputs(tokenizer, length, read_text(None), tmp_path, needles=4, distractors=7)
+    (job,), reader = make_jobs(["needle"], inputs, [length], 1), Reader(tokenizer)
     outcomes = list(job.run(reader, [0, 1, 2, 3]))
     assert [outcome["depth"] for outcome in outcomes] == [0.125, 0.375, 0.625, 0.875]
     assert all(outcome["values"] == {"score": [1]} for outcome in outcomes)
@@ -37,7 +38,7 @@ def test_needles_lie_at_their_depths_among_distractors(tmp_path, length):
     assert text.count("The passcode of") == 11
     assert "passcode" not in tokenizer.decode(context[-64:])
     for outcome in outcomes:
-        place = len(material.encode(text[: text.index(outcome["expected"])])) / length
+        place = len(inputs.encode(text[: text.index(outcome["expected"])])) / length
         assert place == pytest.approx(outcome["depth"], abs=150 / length + 0.001)
 
 
@@ -46,8 +47,8 @@ def test_a_real_model_finds_needles_in_its_pages_and_none_once_they_are_ruined(
 ):
     """The whole prompt would fit one prefill chunk, in which no token reads a page."""
     model, tokenizer = load_model(DEFAULT_MODEL)
-    material = Material(tokenizer, 8192, read_text(None), tmp_path, needles=2, distractors=1)
-    (job,) = make_jobs(["needle"], material, [320], 1)
+    inputs = TaskInputs(tokenizer, 8192, read_text(None), tmp_path, needles=2, distractors=1)
+    (job,) = make_jobs(["needle"], inputs, [320], 1)
     engine = TransformersEngine(model, tokenizer, "tq4")
 
     def found():

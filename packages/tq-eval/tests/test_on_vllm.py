@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tq_eval.bench.serve import Workload, bench_serve
-from tq_eval.results import Load, Sample, read_results
+from tq_eval.results.file import ScoredSample, ServingResult, read_results
 
 pytest.importorskip("tq_vllm", reason="needs the vllm extra")
 
@@ -50,7 +50,7 @@ def test_vllm_takes_the_same_steps_as_transformers_and_agrees_with_it(evaluate, 
     command = [sys.executable, "-c", SPY, "eval", "--model", tiny, "--engine=vllm", *options]
     command += ["--output=vllm.jsonl", f'--engine-args={{"kv_cache_memory_bytes": {MEMORY}}}']
     subprocess.run(command, check=True, env=os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
-    ours, theirs = evaluate(*options), read_results(tmp_path / "vllm.jsonl").of(Sample)
+    ours, theirs = evaluate(*options), read_results(tmp_path / "vllm.jsonl").of(ScoredSample)
     assert [(s.cache, s.id) for s in ours] == [(s.cache, s.id) for s in theirs]
     assert theirs[0].values["nll"] == pytest.approx(ours[0].values["nll"], rel=1e-3)
     assert theirs[1].answer.rstrip("\ufffd") == ours[1].answer.rstrip("\ufffd")
@@ -64,7 +64,7 @@ def test_vllm_takes_the_same_steps_as_transformers_and_agrees_with_it(evaluate, 
 
 def test_a_real_server_under_vllms_own_client(tiny, tmp_path):
     workload = Workload(tiny, [100], 4, 2, 2, [f"--kv-cache-memory-bytes={MEMORY}"])
-    (load,) = bench_serve(workload, ["tq4"], 400, tmp_path / "serve.jsonl").of(Load)
+    (load,) = bench_serve(workload, ["tq4"], 400, tmp_path / "serve.jsonl").of(ServingResult)
     assert load.status == "ok", load.cause
     assert load.capacity_tokens > MEMORY // (2 * 2 * 2 * 64 * 2)
     assert min(load.first_token_ms, load.per_token_ms, load.output_tokens_per_second) > 0

@@ -1,4 +1,4 @@
-"""tq-vllm's tests hold the same figures to vLLM's real planner."""
+"""`vllm_tests/test_capacity.py` checks the same figures against vLLM's real planner."""
 
 import json
 from pathlib import Path
@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tq_cache.hf import TurboQuantCache
 from tq_eval.inputs import context_limit
-from tq_eval.planning.shapes import cache_shapes
-from tq_eval.planning.weights import weight_bytes
+from tq_eval.plan.shapes import cache_shapes
+from tq_eval.plan.weights import weight_bytes
 
 LLAMA_8B = {
     "num_key_value_heads": 8,

@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tq_eval import summary
-from tq_eval.results import Header, Load, Run, Sample, read_results, resume
+from tq_eval.results import summary
+from tq_eval.results.file import ResultHeader, ScoredSample, ServingResult, read_results, resume
+from tq_eval.results.provenance import Provenance
 
 NAME = "<img src=x onerror=alert(1)> $\\a$ & 模型"
 ANSWER = "</td><script>alert(2)</script>{{ 7 * 7 }}"
@@ -34,25 +35,29 @@ class Page(HTMLParser):
 def needle(cache, number, score, length=1024):
     fields = {"depth": number / 40, "expected": "42", "answer": "42" if score else ANSWER}
     values = {"score": [score]}
-    return Sample(
+    return ScoredSample(
         cache=cache, task="needle", length=length, id=str(number), values=values, **fields
     )
 
 
 @pytest.fixture
 def results(tq):
-    with resume(None, Header(model=NAME, engine="transformers", settings={"x": ANSWER})) as file:
-        file.add(Run(command=ANSWER, machine=ANSWER))
+    with resume(
+        None, ResultHeader(model=NAME, engine="transformers", settings={"x": ANSWER})
+    ) as file:
+        file.add(Provenance(command=ANSWER, machine=ANSWER, commit="c0ffee"))
         for cache, bits, kl in ("exact", 32, 0), ("fp8", 8, 0.01), ("tq4", 4.5, 0.001):
             values = {"kl": [kl] * 32, "top1": [1] * 32, "nll": [2 + kl] * 32}
-            file.add(Sample(cache=cache, task="text", length=512, id="a", values=values, bits=bits))
+            file.add(
+                ScoredSample(cache=cache, task="text", length=512, id="a", values=values, bits=bits)
+            )
         for number in range(4):
             file.add(needle("exact", number, 1))
             file.add(needle("tq4", number, number > 0))
-    with resume(None, Header(model="served", engine="vllm", settings={})) as served:
+    with resume(None, ResultHeader(model="served", engine="vllm", settings={})) as served:
         speeds = {"first_token_ms": 5, "per_token_ms": 1, "output_tokens_per_second": 321}
-        served.add(Load(cache="tq4", context=1024, status="ok", **speeds))
-        served.add(Load(cache="fp8", context=1024, status="stalled", cause=ANSWER))
+        served.add(ServingResult(cache="tq4", context=1024, status="ok", **speeds))
+        served.add(ServingResult(cache="fp8", context=1024, status="stalled", cause=ANSWER))
     return file.path
 
 
@@ -62,6 +67,7 @@ def test_the_page_stands_alone_and_users_text_stays_text(tq, results):
     page = Page("tq-report.html")
     assert not {"script", "link", "iframe"} & page.tags
     assert NAME in page.text
+    assert "commit c0ffee" in page.text
     assert page.text.count(ANSWER) == 5
     fidelity, needles, speed = page.images
     assert NAME in fidelity
@@ -71,7 +77,7 @@ def test_the_page_stands_alone_and_users_text_stays_text(tq, results):
     assert "321.0" in page.text
     assert "fp8 (stalled)" in page.text
     assert len(list(Path("plots").glob("*.svg"))) == 3
-    row = json.loads(Path("out.json").read_text())[0]["scores"][1]
+    row = json.loads(Path("out.json").read_text())["files"][0]["scores"][1]
     assert (row["change"]["mean"], row["same_answer"]["mean"]) == (-0.25, 0.75)
 
 

@@ -34,6 +34,7 @@ def test_failures_and_stalls_are_reported_and_the_other_cases_finish(tq, tiny):
         assert cause in result.stdout
     assert (loads[0]["capacity_tokens"], loads[0]["first_token_ms"]) == (12345, 30)
     assert loads[0]["peak_host_bytes"] > 1 << 20
+    assert loads[10]["capacity_tokens"] is None, "a server with no metrics is still measured"
     assert loads[3]["output_tokens_per_second"] is None
 
     started = set(map(int, Path("pids").read_text().split()))

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from tq_eval.inputs import load_model, load_tokenizer, read_text
-from tq_eval.tasks import Material, make_jobs
+from tq_eval.quality.tasks.job import TaskInputs
+from tq_eval.quality.tasks.registry import make_jobs
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the tasks extra")
 
@@ -45,52 +46,52 @@ def data(tmp_path):
 
 
 @pytest.fixture
-def material(chatty, data, tmp_path):
-    return Material(load_tokenizer(chatty), 2048, "", tmp_path, data=data)
+def inputs(chatty, data, tmp_path):
+    return TaskInputs(load_tokenizer(chatty), 2048, "", tmp_path, data=data)
 
 
-def ask(job, material, reply):
+def ask(job, inputs, reply):
     """The job's outcome and prompt, when the model gives that reply."""
     prompts = []
 
     def answer(context, questions, max_tokens, stop):
-        assert len(context) + len(questions[0]) + max_tokens <= job.max_tokens <= material.limit
-        prompts.append(material.tokenizer.decode(context + questions[0]))
+        assert len(context) + len(questions[0]) + max_tokens <= job.max_tokens <= inputs.limit
+        prompts.append(inputs.tokenizer.decode(context + questions[0]))
         yield reply
 
     return next(job.run(SimpleNamespace(answer=answer), [0])), prompts[0]
 
 
-def test_every_ruler_task_fits_the_model_and_scores_only_the_right_answer(material):
-    jobs = make_jobs(["ruler"], material, [2048], 1)
+def test_every_ruler_task_fits_the_model_and_scores_only_the_right_answer(inputs):
+    jobs = make_jobs(["ruler"], inputs, [2048], 1)
     assert len({job.task for job in jobs}) == len(jobs) == 13
     for job in jobs:
-        wrong, prompt = ask(job, material, "I do not know")
+        wrong, prompt = ask(job, inputs, "I do not know")
         assert wrong["values"]["score"] == [0]
-        assert ask(job, material, wrong["expected"])[0]["values"]["score"] == [1]
+        assert ask(job, inputs, wrong["expected"])[0]["values"]["score"] == [1]
         assert all(part in prompt for part in wrong["expected"].split(" | "))
         assert re.search(r"<\|im_start\|>assistant\n(The special magic|Answer)", prompt)
-        assert len(material.encode(prompt)) > 1024
+        assert len(inputs.encode(prompt)) > 1024
 
 
-def test_ruler_samples_do_not_depend_on_how_many_are_made(material):
+def test_ruler_samples_do_not_depend_on_how_many_are_made(inputs):
     tasks = ["niah_multikey_1", "ruler_cwe", "ruler_vt"]
-    one, two = ([job.ids for job in make_jobs(tasks, material, [1024], n)] for n in (1, 2))
+    one, two = ([job.ids for job in make_jobs(tasks, inputs, [1024], n)] for n in (1, 2))
     assert one == two[::2] != two[1::2]
 
 
-def test_longbench_keeps_its_prompts_metrics_and_truncation(material):
-    qa, classes = make_jobs(["longbench_hotpotqa", "longbench_trec"], material, [512], 1)
-    outcome, prompt = ask(qa, material, "A mill.")
+def test_longbench_keeps_its_prompts_metrics_and_truncation(inputs):
+    qa, classes = make_jobs(["longbench_hotpotqa", "longbench_trec"], inputs, [512], 1)
+    outcome, prompt = ask(qa, inputs, "A mill.")
     assert outcome["values"]["score"] == [pytest.approx(2 / 3)]
     assert "user\nAnswer the question based on the given passages." in prompt
     assert "Question: Where is the lamp?\nAnswer:<|im_end|>" in prompt
-    outcome, prompt = ask(classes, material, "Location")
+    outcome, prompt = ask(classes, inputs, "Location")
     assert outcome["values"]["score"] == [1]
     assert prompt.startswith("Please determine the type")
 
 
-def test_without_a_folder_longbench_comes_from_the_hub(material, monkeypatch):
+def test_without_a_folder_longbench_comes_from_the_hub(inputs, monkeypatch):
     import datasets
 
     def load_dataset(path, name):
@@ -99,7 +100,7 @@ def test_without_a_folder_longbench_comes_from_the_hub(material, monkeypatch):
         return {"test": datasets.Dataset.from_list([row])}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    hub = Material(material.tokenizer, 2048, "", material.scratch)
+    hub = TaskInputs(inputs.tokenizer, 2048, "", inputs.scratch)
     (job,) = make_jobs(["longbench_qasper"], hub, [], 1)
     assert "From the hub." in ask(job, hub, "hub")[1]
 
@@ -113,12 +114,12 @@ def test_both_suites_run_through_the_command(evaluate, chatty, data):
     assert all(sample.answer for sample in samples)
 
 
-def test_a_data_file_saved_on_windows_gives_the_same_samples(material, data):
+def test_a_data_file_saved_on_windows_gives_the_same_samples(inputs, data):
     path, rows = data / "data/hotpotqa.jsonl", longbench_row("hotpotqa", input="Où\u2028est?") * 2
     found = []
     for encoding, newline in ("utf-8", "\n"), ("utf-8-sig", "\r\n"):
         path.write_text(rows + "\n", encoding=encoding, newline=newline)
-        found.append([job.ids for job in make_jobs(["longbench_hotpotqa"], material, [], 5)])
+        found.append([job.ids for job in make_jobs(["longbench_hotpotqa"], inputs, [], 5)])
     assert found[0] == found[1]
     assert len(found[0]) == 2
 

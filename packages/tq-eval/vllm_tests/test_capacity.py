@@ -14,8 +14,8 @@ from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from tq_cache import PRESETS
 from tq_cache.profile import LayerStatistics, Profile
 from tq_core import Statistics
-from tq_eval.planning.capacity import Planner
-from tq_eval.planning.shapes import cache_shapes
+from tq_eval.plan.capacity import Planner
+from tq_eval.plan.shapes import cache_shapes
 
 MEMORY, STEP_TOKENS, CONTEXTS = 40 << 30, 2048, (1024, 32768, 131072)
 SHAPES = {

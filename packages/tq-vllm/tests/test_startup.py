@@ -10,13 +10,10 @@ from driving import ON_GPU, QUANTIZATION, distance, generate, tokens
 from families import FAMILIES
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
-from typer.testing import CliRunner
 from vllm.config import KVTransferConfig, set_current_vllm_config
-from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.engine.arg_utils import EngineArgs
 
 from tq_cache import ProfileError
-from tq_eval.cli import app
 
 
 def connector(name, **settings):
@@ -101,22 +98,6 @@ def test_the_log_says_what_was_gained(engine, save_model, caplog, monkeypatch):
     )
     gain = re.search(r"holds ([\d.]+) times the tokens of bfloat16", caplog.text)[1]
     assert float(gain) == pytest.approx(held / ((8 << 20) / (2 * 2 * 128 * 2)), 0.01)
-
-
-def test_tq_calibrate_prepares_a_profile_for_a_read_only_host(engine, tiny, tmp_path, monkeypatch):
-    path, arguments = tmp_path / "profile.safetensors", {"max_model_len": 700, "dtype": "float16"}
-    flags = (
-        "--max-model-len 700 --dtype float16 --skip-tokenizer-init --port 9 --kv-cache-dtype tq3"
-    )
-    flags += " --kv-cache-memory-bytes 8M --gpu-memory-utilization 0.2"
-    result = CliRunner().invoke(app, ["calibrate", tiny, "-o", str(path), "--", *flags.split()])
-    assert result.exit_code == 0, (result.output, result.exception)
-    cleanup_dist_env_and_memory()
-    monkeypatch.setattr(
-        "tq_vllm.capture.calibration.cached_profile", lambda *_: pytest.fail("calibrated")
-    )
-    with engine(tiny, {"profile": str(path)}, **arguments) as llm:
-        assert llm.llm_engine.vllm_config.cache_config.cache_dtype == "tq4"
 
 
 @pytest.mark.skipif(ON_GPU, reason="on a GPU every start takes these steps")

@@ -1,16 +1,21 @@
-"""What the caches are called, on the command line, in result files and in tables."""
+"""The names of the caches, as the command line, result files and tables spell them."""
 
-EXACT, FP8 = "exact", "fp8"
-BUILT_IN = "turboquant_4bit_nc"
+EXACT = "exact"
+"""The uncompressed cache, which is the reference for every other."""
+FP8 = "fp8"
+VLLM_TURBOQUANT = "turboquant_4bit_nc"
+"""vLLM's built-in TurboQuant cache at 4 bits."""
 
 
-def simulated(engine: str) -> list[str]:
+def simulated_caches(engine: str) -> list[str]:
+    """Returns the caches that the engine imitates by rounding, with no saving of memory."""
     return [FP8] if engine == "transformers" else []
 
 
-def label(cache: str, engine: str) -> str:
-    return f"{cache} (simulated)" if cache in simulated(engine) else cache
+def cache_label(cache: str, engine: str) -> str:
+    return f"{cache} (simulated)" if cache in simulated_caches(engine) else cache
 
 
 def vllm_dtype(cache: str) -> str:
+    """Returns the value of vLLM's `--kv-cache-dtype` that selects the cache."""
     return "auto" if cache == EXACT else cache

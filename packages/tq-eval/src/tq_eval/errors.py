@@ -1,6 +1,11 @@
-"""Which errors are the user's to mend. They get a message, and all others keep their traceback."""
+"""Tells errors that the user can fix from bugs, and checks for optional dependencies.
+
+The `tq` command prints a message for a user's error, and a traceback for anything else.
+"""
 
 import contextlib
+import importlib.util
+import os
 import re
 import traceback
 from collections.abc import Iterator
@@ -14,7 +19,7 @@ class UserError(ValueError):
 
 
 def is_user_error(error: Exception) -> bool:
-    """Errors of the machine, such as a full disk or too little memory, count too."""
+    """Returns whether the user can fix the error. A full disk or too little memory counts."""
     if isinstance(error, UserError | OSError | MemoryError):
         return True
     if isinstance(error, RuntimeError):
@@ -25,12 +30,13 @@ def is_user_error(error: Exception) -> bool:
     return isinstance(error, UsageError)
 
 
-def message(error: Exception) -> str:
+def error_message(error: Exception) -> str:
+    """Returns the error's text. Python's own `MemoryError` has none."""
     return str(error) or "out of memory"
 
 
 def _is_plugin_bug(error: BaseException) -> bool:
-    """Whether our code raised it, rather than vLLM's, and not as a `UsageError`."""
+    """Returns whether the plugin, and not vLLM, raised something other than a `UsageError`."""
     from pydantic import ValidationError
 
     from tq_cache import UsageError
@@ -51,7 +57,10 @@ def _is_plugin_bug(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def starting_vllm() -> Iterator[None]:
-    """vLLM refuses settings with these errors, and logs the cause if its own process fails."""
+    """Turns vLLM's refusal of a setting into a `UserError`, and lets the plugin's bugs through.
+
+    If the engine fails in a process of its own, vLLM has already logged the cause.
+    """
     try:
         yield
     except (ValueError, TypeError, NotImplementedError) as error:
@@ -62,3 +71,22 @@ def starting_vllm() -> Iterator[None]:
         if "Engine core initialization failed" not in str(error):
             raise
         raise UserError(f"vLLM cannot start: {error}") from error
+
+
+def require(module: str, extra: str) -> None:
+    """Raises `UserError`, naming the extra to install, if an optional module is missing."""
+    if not importlib.util.find_spec(module):
+        raise UserError(
+            f"this needs {module}; from the repository, run: "
+            f'uv pip install "packages/tq-eval[{extra}]"'
+        )
+
+
+def require_vllm() -> None:
+    """Raises `UserError` unless vLLM and the plugin are installed and have a device to run on."""
+    import torch
+
+    for module in "vllm", "tq_vllm":
+        require(module, "vllm")
+    if not torch.cuda.device_count() and os.environ.get("TQ_VLLM_CPU") != "1":
+        raise UserError("vLLM needs a GPU; set TQ_VLLM_CPU=1 to try it, slowly, on the CPU")

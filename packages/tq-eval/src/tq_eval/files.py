@@ -1,4 +1,4 @@
-"""Reading users' files, and writing JSON."""
+"""Reads and writes text files. A file that cannot be used raises an error that names it."""
 
 import hashlib
 import io
@@ -26,7 +26,10 @@ def decode_utf8(stream: BinaryIO, path: Path, characters: int = -1) -> str:
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """Those that are not blank. Only a line feed ends one: JSON strings may hold other breaks."""
+    """Returns the lines that are not blank, each with its line number.
+
+    Only a line feed ends a line, because a JSON string may hold other Unicode line breaks.
+    """
     return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
 
 
@@ -38,16 +41,12 @@ def parse_json(text: str, source: object) -> Any:
 
 
 def write_utf8(path: Path, text: str) -> None:
-    """A failure leaves the earlier file whole. Undecodable bytes of file names are escaped."""
+    """Replaces the file atomically. Undecodable bytes, which paths may hold, are escaped."""
     from tq_core.atomic import write_file  # Imports PyTorch, which would slow `tq --help`.
 
     write_file(path, text.encode("utf-8", "backslashreplace"))
 
 
-def write_json(path: Path | None, value: object) -> None:
-    if path:
-        write_utf8(path, json.dumps(value, indent=1) + "\n")
-
-
 def digest(value: object) -> str:
+    """Returns a short hash of the value's `repr`. Result files identify inputs by it."""
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]

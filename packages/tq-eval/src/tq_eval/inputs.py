@@ -1,6 +1,7 @@
-"""The model and the text to measure on."""
+"""Loads the model, the tokenizer and the text that a command measures, and formats prompts."""
 
 import contextlib
+import datetime
 import pydoc_data.topics
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,15 +18,18 @@ from tq_eval.files import digest, read_utf8
 MAX_CHARACTERS_PER_TOKEN = 32
 
 _SERVED_AS = {"kimi_k2": "deepseek_v3"}
-"""Model types that need remote code in transformers, and that vLLM reads as another type."""
+"""These model types need remote code in transformers, so vLLM reads them as another type."""
 
 _SCALED_BY_VLLM = ("linear", "dynamic")
-"""For other RoPE scaling, vLLM takes `max_position_embeddings` to include the factor."""
+"""vLLM multiplies `max_position_embeddings` by the scaling factor for these RoPE types only."""
 
 
 @contextlib.contextmanager
 def _loading(name: str) -> Iterator[None]:
-    """Only other libraries run inside. For a damaged file they raise errors of many classes."""
+    """Turns any error into a `UserError`, since a damaged file raises errors of many classes.
+
+    Wrap only calls to other libraries in this, so that it hides no bug of this package.
+    """
     try:
         yield
     except Exception as error:
@@ -35,12 +39,12 @@ def _loading(name: str) -> Iterator[None]:
 
 
 def default_dtype() -> str:
-    """On a GPU the model's own; on the CPU float32, which most processors run fastest."""
+    """Returns the model's own dtype on a GPU, and float32, which CPUs run fastest, otherwise."""
     return "auto" if torch.cuda.is_available() else "float32"
 
 
 def load_model(name: str, dtype: str | None = None) -> tuple[Any, Any]:
-    """The model, on the GPU if there is one, and its tokenizer."""
+    """Returns the model, on the GPU if there is one, and its tokenizer."""
     with _loading(name):
         model = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype or default_dtype(), trust_remote_code=False
@@ -66,7 +70,7 @@ def load_config(name: str) -> Any:
 
 
 def context_limit(config: Any, engine: str = "transformers") -> int:
-    """The longest sequence that the engine runs this model at, RoPE scaling included."""
+    """Returns the longest sequence that the engine accepts, with RoPE scaling counted."""
     text = config.get_text_config()
     if not (limit := max_positions(text)):
         raise UserError("the model's config does not give max_position_embeddings")
@@ -75,7 +79,7 @@ def context_limit(config: Any, engine: str = "transformers") -> int:
 
 
 def revision(name: str) -> str:
-    """Changes with the model's files: the hub's commit, or a digest of a folder's listing."""
+    """Returns the model's commit on the hub or, for a folder, a hash that follows its files."""
     if not Path(name).is_dir():
         return Path(str(try_to_load_from_cache(name, "config.json"))).parent.name
     weights = sorted(p for p in Path(name).iterdir() if p.suffix in (".safetensors", ".bin"))
@@ -84,10 +88,31 @@ def revision(name: str) -> str:
 
 
 def read_text(path: Path | None, tokens: int = 1 << 24) -> str:
-    """Enough of the file for `tokens` tokens; with no file, of Python's language reference."""
+    """Returns enough text for `tokens` tokens, from the file or Python's language reference."""
     limit = tokens * MAX_CHARACTERS_PER_TOKEN
     if path is None:
         topics = pydoc_data.topics.topics
         ordered = dict.fromkeys(topics[name] for name in ["objects", "execmodel", *topics])
         return "\n".join(ordered)[:limit]
     return read_utf8(path, limit)
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    """Returns the special tokens, such as BOS, that the tokenizer puts before a plain text."""
+    bare = tokenizer.encode("text", add_special_tokens=False)
+    full = tokenizer.encode("text", add_special_tokens=True)
+    return full[: full.index(bare[0])]
+
+
+def render_chat(
+    tokenizer: Any, messages: list[dict[str, str]], add_generation_prompt: bool = True
+) -> str:
+    # Some templates print today's date, which would change the prompts between two days of a run.
+    return tokenizer.apply_chat_template(
+        messages,
+        tokenize=False,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=not add_generation_prompt,
+        enable_thinking=False,
+        strftime_now=datetime.date(2025, 1, 1).strftime,
+    )

@@ -1,1 +1,1 @@
-"""`tq bench`: speed beside the fastest rival, in one run."""
+"""The `tq bench` benchmarks. Each times TurboQuant and its rivals in the same run."""

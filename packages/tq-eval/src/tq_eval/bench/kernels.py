@@ -1,173 +1,112 @@
-"""`tq bench kernels`: attention over a compressed cache beside the fastest uncompressed one."""
+"""`tq bench kernels` times attention over a compressed cache against uncompressed attention."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table
-from rich.text import Text
 from torch.nn.functional import scaled_dot_product_attention
 
 import tq_kernels
-from tq_eval.bench import rivals
-from tq_eval.bench.passes import LayerStep, forward_pass, last_step, with_own_memory
-from tq_eval.bench.rivals import Call, Case
-from tq_eval.bench.timing import Calls, Log
+from tq_eval.bench import kernel_cases, rivals
+from tq_eval.bench.kernel_cases import BIT_WIDTHS, AttentionCase, KernelSuite
+from tq_eval.bench.passes import AttendArguments, forward_pass, last_step, with_own_memory
+from tq_eval.bench.timing import Call, Calls, Candidates, Timings
+from tq_eval.report.terminal import Table, print_line, print_tables, track
 from tq_kernels.synthetic import Problem, Shape
 
-WIDTHS = (4, 3, 2)
 _MAX_COPIES = 64
-_LATENCY = Case(1, 1024, 128)
-"""Launches take most of this case's time, so its aim is a difference and not a ratio."""
 _LAYERS = 32
-"""On a GPU, the layers of the forward pass that is timed. They share two of its launches."""
+"""On a GPU a whole forward pass of this many layers is timed, since they share two launches."""
 _FP8_STAND_IN = "half the tokens,"
-"""Without FlashInfer, FP8 is stood in for by bf16 on as many bytes, which has less to compute."""
-_SKEW_TARGET = 1.2
-_STEP_TARGETS = {
-    Case(1, 8192, 128): {4: 0.9},
-    Case(1, 32768, 128): {4: 1.8},
-    Case(8, 8192, 128): {4: 2.3},
-    Case(64, 2048, 128): {4: 2.9},
-    Case(64, 32768, 128): {4: 3.7, 3: 4.4},
-}
-"""By case and bits, the speed-ups on a GPU that replace the plan's usual ones."""
+"""Without FlashInfer, bf16 on half the tokens stands in for FP8: it reads as many bytes."""
+_HEADINGS = ["case", "bits", "time", "fastest rival", "speed-up", "against FP8"]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """`targets` are speed-ups by bits: against the fastest uncompressed rival, and against FP8."""
+class _KernelBenchmark:
+    """Each section times some candidates, and adds rows to the table."""
 
-    decode: tuple[Case, ...]
-    skewed: Case
-    scaling: tuple[Case, ...]
-    sweep: tuple[Case, ...]
-    prefill: Case
-    chunk: int
-    cold_bytes: int
-    targets: dict[int, tuple[float, float | None]]
+    def __init__(self, suite: KernelSuite, timings: Timings) -> None:
+        self.suite, self.timings, self.device = suite, timings, timings.device
+        self.on_gpu = self.device.type == "cuda"
+        self.rows: list[list[str]] = []
+        self.caption = ""
 
-
-CPU = Plan(
-    decode=tuple(Case(1, tokens, dim) for dim in (128, 64) for tokens in (8192, 32768)),
-    skewed=Case(32, 1024, 128, longest=32768),
-    scaling=tuple(Case(1, tokens, 128, kv_heads=2) for tokens in (20_000, 200_000)),
-    sweep=(),
-    prefill=Case(1, 4096, 128, kv_heads=2),
-    chunk=512,
-    cold_bytes=128 << 20,
-    targets=dict.fromkeys(
-        WIDTHS, (6 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 4, None)
-    ),
-)
-GPU = Plan(
-    decode=(
-        *_STEP_TARGETS,
-        Case(32, 8192, 128),
-        Case(2, 131_072, 128),
-        Case(256, 1024, 128),
-        _LATENCY,
-    ),
-    skewed=Case(256, 1024, 128, longest=131_072),
-    scaling=(),
-    sweep=(Case(32, 8192, 128),),
-    prefill=Case(1, 32768, 128),
-    chunk=8192,
-    cold_bytes=512 << 20,
-    targets={4: (3, 1.5), 3: (3.7, 1.9), 2: (4.5, 2.3)},
-)
-_TINY = Case(2, 128, 32, kv_heads=1)
-REHEARSAL = Plan(
-    decode=(_TINY, _LATENCY),
-    skewed=_TINY._replace(longest=512),
-    scaling=(_TINY,),
-    sweep=(_TINY,),
-    prefill=_TINY._replace(batch=1),
-    chunk=64,
-    cold_bytes=0,
-    targets=GPU.targets,
-)
-
-
-class _Bench:
-    def __init__(self, plan: Plan, log: Log) -> None:
-        self.plan, self.log, self.device = plan, log, log.device
-        self.table = Table("case", "bits", "time", "fastest rival", "speed-up", "against FP8")
+    def sections(self) -> Iterator[tuple[str, Callable[[], None]]]:
+        yield "bandwidth", self.bandwidth
+        for case in self.suite.decode:
+            yield f"decode, {case}", functools.partial(self.decode, case)
+        yield "skewed", functools.partial(self.skewed, self.suite.skewed)
+        for case in self.suite.scaling:
+            yield f"scaling, {case}", functools.partial(self.scaling, case)
+        yield "prefill", functools.partial(self.prefill, self.suite.prefill)
+        # The sweep is of the Triton kernels, so a rehearsal with no GPU leaves it out.
+        if self.on_gpu:
+            for case, bits in itertools.product(self.suite.sweep, BIT_WIDTHS):
+                yield f"sweep, {bits}-bit", functools.partial(self.sweep, case, bits)
 
     def bandwidth(self) -> None:
-        source = torch.zeros(
-            max(2 * self.plan.cold_bytes, 1024), dtype=torch.uint8, device=self.device
-        )
+        nbytes = max(2 * self.suite.cold_bytes, 1024)
+        source = torch.zeros(nbytes, dtype=torch.uint8, device=self.device)
         copy = functools.partial(torch.empty_like(source).copy_, source)
-        seconds = self.log.race(f"copy {source.nbytes} bytes", {"copy": lambda: [copy]})["copy"]
-        rate = 2 * source.nbytes / seconds
-        self.table.caption = f"Copying moves {rate / 1e9:.0f} GB/s, read plus written."
+        seconds = self.timings.measure(f"copy {nbytes} bytes", {"copy": lambda: [copy]})["copy"]
+        self.caption = f"Copying moves {2 * nbytes / seconds / 1e9:.0f} GB/s, read plus written."
 
-    def decode(self, case: Case) -> None:
-        others = self._rivals(case)
-        if self.device.type == "cuda" and not any(name.startswith("fp8") for name in others):
+    def decode(self, case: AttentionCase) -> None:
+        candidates = self._rivals(case)
+        if self.on_gpu and not any(name.startswith("fp8") for name in candidates):
             halved = self._rivals(case._replace(tokens=case.tokens // 2))
-            others |= {f"{_FP8_STAND_IN} {name}": build for name, build in halved.items()}
-        seconds = self.log.race(f"decode, {case}", others | self._entrants(case))
-        best = min(
-            (n for n in seconds if n.startswith(("bf16", "float32"))), key=seconds.__getitem__
-        )
-        fp8 = min(
-            (t for n, t in seconds.items() if n.startswith(("fp8", _FP8_STAND_IN))), default=0
-        )
-        kind = "" if any(name.startswith("fp8") for name in seconds) else " a stand-in"
-        for bits, (target, fp8_target) in self.plan.targets.items():
-            if (ours := seconds.get(f"{bits}-bit")) is None:
+            candidates |= {f"{_FP8_STAND_IN} {name}": build for name, build in halved.items()}
+        seconds = self.timings.measure(f"decode, {case}", candidates | self._compressed(case))
+        uncompressed = [name for name in seconds if name.startswith(("bf16", "float32"))]
+        best = min(uncompressed, key=seconds.__getitem__)
+        for bits, target in self.suite.targets.items():
+            if (elapsed := seconds.get(f"{bits}-bit")) is None:
                 continue
-            if self.device.type == "cuda":
-                target = _STEP_TARGETS.get(case, {}).get(bits, target)
-            against_fp8 = f"{fp8 / ours:.2f}x{kind} (aim {fp8_target}x)" if fp8 else ""
-            against_best = f"{seconds[best] / ours:.2f}x (aim {target}x)"
-            if case == _LATENCY:
-                against_best, against_fp8 = f"{(ours - seconds[best]) * 1e6:+.1f} µs (aim +10)", ""
-            self.table.add_row(
-                f"decode, {case}",
-                str(bits),
-                _microseconds(ours),
-                f"{best}, {_microseconds(seconds[best])}",
-                against_best,
-                against_fp8 if fp8_target else "",
-            )
+            if case == kernel_cases.LATENCY_CASE:
+                speedup = f"{(elapsed - seconds[best]) * 1e6:+.1f} µs (aim +10)"
+                against_fp8 = ""
+            else:
+                aim = target.over_uncompressed
+                if self.on_gpu:
+                    aim = kernel_cases.GPU_CASE_TARGETS.get(case, {}).get(bits, aim)
+                speedup = f"{seconds[best] / elapsed:.2f}x (aim {aim}x)"
+                against_fp8 = _against_fp8(elapsed, seconds, target.over_fp8)
+            rival = f"{best}, {_microseconds(seconds[best])}"
+            self._add_row(f"decode, {case}", bits, elapsed, [rival, speedup, against_fp8])
         if rivals.BUILTIN in seconds:
-            self.table.add_row(rivals.BUILTIN, "4", _microseconds(seconds[rivals.BUILTIN]))
+            self._add_row(rivals.BUILTIN, 4, seconds[rivals.BUILTIN])
 
-    def skewed(self, case: Case) -> None:
-        even = case._replace(tokens=sum(case.lengths) // case.batch, longest=None)
-        entrants = {"even": self._entrants(even)["4-bit"], "skewed": self._entrants(case)["4-bit"]}
-        rival, own = self.log.race(f"skewed, {case}", entrants).values()
-        ratio = f"{own / rival:.2f}x its time (aim {_SKEW_TARGET}x)"
-        self.table.add_row(
-            f"skewed, {case}", "4", _microseconds(own), f"even, {_microseconds(rival)}", ratio
-        )
+    def skewed(self, case: AttentionCase) -> None:
+        """Times a batch with one long request against an even batch of as many tokens."""
+        even_case = case._replace(tokens=sum(case.lengths) // case.batch, longest=None)
+        candidates: Candidates = {
+            "even": functools.partial(self._decode_calls, even_case, 4),
+            "skewed": functools.partial(self._decode_calls, case, 4),
+        }
+        even, skewed = self.timings.measure(f"skewed, {case}", candidates).values()
+        ratio = f"{skewed / even:.2f}x its time (aim {kernel_cases.SKEW_TARGET}x)"
+        self._add_row(f"skewed, {case}", 4, skewed, [f"even, {_microseconds(even)}", ratio])
 
-    def scaling(self, case: Case) -> None:
-        seconds = self.log.race(f"scaling, {case}", {"4-bit": self._entrants(case)["4-bit"]})[
-            "4-bit"
-        ]
+    def scaling(self, case: AttentionCase) -> None:
+        name = f"scaling, {case}"
+        build = functools.partial(self._decode_calls, case, 4)
+        seconds = self.timings.measure(name, {"4-bit": build})["4-bit"]
         per_token = f"{seconds / case.tokens * 1e9:.1f} ns a token"
-        self.table.add_row(f"scaling, {case}", "4", f"{_microseconds(seconds)}, {per_token}")
+        self.rows.append([name, "4", f"{_microseconds(seconds)}, {per_token}"])
 
-    def prefill(self, case: Case) -> None:
+    def prefill(self, case: AttentionCase) -> None:
         problem = Problem(_shape(case, 4), [case.tokens], str(self.device))
-        edges = itertools.pairwise(range(0, case.tokens + 1, self.plan.chunk))
+        edges = itertools.pairwise(range(0, case.tokens + 1, self.suite.prefill_chunk))
         steps = [problem.step([start], [end]) for start, end in edges]
 
-        def ours() -> None:
+        def chunked_prefill() -> None:
             for query, key, value, batch in steps:
                 tq_kernels.attend(query, key, value, problem.cache, batch, problem.scoring)
                 tq_kernels.store(key, value, problem.cache, batch)
 
-        dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        dtype = torch.bfloat16 if self.on_gpu else torch.float32
         q, k, v = [
             x[0].transpose(0, 1)[None].to(dtype)
             for x in (problem.queries, problem.keys, problem.values)
@@ -176,74 +115,73 @@ class _Bench:
             scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True
         )
         name = f"prefill, {case}"
-        entrants: dict[str, Callable[[], Calls]] = {
-            "SDPA": lambda: [exact],
-            "4-bit": lambda: [ours],
-        }
-        rival, own = self.log.race(name, entrants, graph=False).values()
-        aim = " (aim 0.87x)" if self.device.type == "cuda" else ""
-        self.table.add_row(
-            name,
-            "4",
-            _microseconds(own),
-            f"SDPA, {_microseconds(rival)}",
-            f"{rival / own:.2f}x{aim}",
-        )
+        candidates: Candidates = {"SDPA": lambda: [exact], "4-bit": lambda: [chunked_prefill]}
+        sdpa, compressed = self.timings.measure(name, candidates, cuda_graph=False).values()
+        aim = " (aim 0.87x)" if self.on_gpu else ""
+        comparison = [f"SDPA, {_microseconds(sdpa)}", f"{sdpa / compressed:.2f}x{aim}"]
+        self._add_row(name, 4, compressed, comparison)
 
-    def sweep(self, case: Case, bits: int) -> None:
+    def sweep(self, case: AttentionCase, bits: int) -> None:
         from tq_eval.bench.sweep import configurations
 
-        entrants = configurations(self._steps(case, bits), _LAYERS, full=self.plan is not REHEARSAL)
-        seconds = self.log.race(f"sweep, {case}, {bits}-bit", entrants)
+        full = self.suite is not kernel_cases.REHEARSAL
+        candidates = configurations(self._steps(case, bits), _LAYERS, full)
+        seconds = self.timings.measure(f"sweep, {case}, {bits}-bit", candidates)
         best = min(seconds, key=seconds.__getitem__)
-        self.table.add_row(f"fastest launch: {best}", str(bits), _microseconds(seconds[best]))
+        self._add_row(f"fastest launch: {best}", bits, seconds[best])
 
-    def _copies(self, nbytes: float) -> int:
-        return min(_MAX_COPIES, 1 + int(self.plan.cold_bytes // nbytes))
+    def _add_row(
+        self, name: str, bits: int, seconds: float, comparison: list[str] | None = None
+    ) -> None:
+        self.rows.append([name, str(bits), _microseconds(seconds), *(comparison or [])])
 
-    def _rivals(self, case: Case) -> dict[str, Callable[[], Calls]]:
+    def _num_copies(self, nbytes: float) -> int:
+        return min(_MAX_COPIES, 1 + int(self.suite.cold_bytes // nbytes))
+
+    def _rivals(self, case: AttentionCase) -> Candidates:
         return {
-            name: functools.partial(self._cold, build, case.elements * size)
-            for name, size, build in rivals.present(case, self.device)
+            name: functools.partial(self._cold_calls, build, case.elements * element_bytes)
+            for name, element_bytes, build in rivals.installed(case, self.device)
         }
 
-    def _cold(self, build: Callable[[], Call], nbytes: float) -> Calls:
-        return [build() for _ in range(self._copies(nbytes))]
+    def _cold_calls(self, build: Callable[[], Call], nbytes: float) -> Calls:
+        return [build() for _ in range(self._num_copies(nbytes))]
 
-    def _steps(self, case: Case, bits: int) -> list[LayerStep]:
-        copies = self._copies(case.elements * bits / 8)
-        copies = min(copies, _LAYERS) if self.device.type == "cuda" else copies
+    def _compressed(self, case: AttentionCase) -> Candidates:
+        return {
+            f"{bits}-bit": functools.partial(self._decode_calls, case, bits) for bits in BIT_WIDTHS
+        }
+
+    def _decode_calls(self, case: AttentionCase, bits: int) -> Calls:
+        """On a GPU the calls also store the new token, which the rivals' calls do not."""
+        steps = self._steps(case, bits)
+        if self.on_gpu:
+            return forward_pass(steps, _LAYERS)
+        return [functools.partial(tq_kernels.attend, *step) for step in steps]
+
+    def _steps(self, case: AttentionCase, bits: int) -> list[AttendArguments]:
+        num_copies = self._num_copies(case.elements * bits / 8)
+        if self.on_gpu:
+            num_copies = min(num_copies, _LAYERS)
         step = last_step(_shape(case, bits), case.lengths, self.device)
-        return [step, *(with_own_memory(step) for _ in range(copies - 1))]
-
-    def _entrants(self, case: Case) -> dict[str, Callable[[], Calls]]:
-        """On a GPU the store is counted too, although the rivals' is not."""
-
-        def build(bits: int) -> Calls:
-            steps = self._steps(case, bits)
-            if self.device.type == "cuda":
-                return forward_pass(steps, _LAYERS)
-            return [functools.partial(tq_kernels.attend, *step) for step in steps]
-
-        return {f"{bits}-bit": functools.partial(build, bits) for bits in WIDTHS}
-
-    def sections(self) -> Iterator[tuple[str, Callable[[], None]]]:
-        yield "bandwidth", self.bandwidth
-        for case in self.plan.decode:
-            yield f"decode, {case}", functools.partial(self.decode, case)
-        yield "skewed", functools.partial(self.skewed, self.plan.skewed)
-        for case in self.plan.scaling:
-            yield f"scaling, {case}", functools.partial(self.scaling, case)
-        yield "prefill", functools.partial(self.prefill, self.plan.prefill)
-        # The sweep is of the Triton kernels, so a rehearsal with no GPU leaves it out.
-        swept = self.plan.sweep if self.device.type == "cuda" else ()
-        for case, bits in itertools.product(swept, WIDTHS):
-            yield f"sweep, {bits}-bit", functools.partial(self.sweep, case, bits)
+        return [step] + [with_own_memory(step) for _ in range(num_copies - 1)]
 
 
-def _shape(case: Case, bits: int) -> Shape:
+def _against_fp8(elapsed: float, seconds: dict[str, float], target: float | None) -> str:
+    fp8_times = [t for name, t in seconds.items() if name.startswith(("fp8", _FP8_STAND_IN))]
+    if not fp8_times or not target:
+        return ""
+    remark = "" if any(name.startswith("fp8") for name in seconds) else " a stand-in"
+    return f"{min(fp8_times) / elapsed:.2f}x{remark} (aim {target}x)"
+
+
+def _shape(case: AttentionCase, bits: int) -> Shape:
     return Shape.uniform(
-        case.head_dim, bits, num_kv_heads=case.kv_heads, group=case.group, dtype=torch.bfloat16
+        case.head_dim,
+        bits,
+        num_kv_heads=case.num_kv_heads,
+        group=case.queries_per_kv,
+        dtype=torch.bfloat16,
     )
 
 
@@ -252,15 +190,20 @@ def _microseconds(seconds: float) -> str:
 
 
 def bench_kernels(json_path: Path | None, rehearse: bool) -> bool:
-    """Whether everything ran. A missed target is a result, not a failure."""
+    """Prints the timings, and returns whether everything ran. A missed target is no failure."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    plan = REHEARSAL if rehearse else GPU if device.type == "cuda" else CPU
-    bench, console = _Bench(plan, Log(device, json_path)), Console()
-    for name, section in track(list(bench.sections()), "Timing", console=Console(stderr=True)):
-        with bench.log.isolated(name):
+    if rehearse:
+        suite = kernel_cases.REHEARSAL
+    elif device.type == "cuda":
+        suite = kernel_cases.GPU
+    else:
+        suite = kernel_cases.CPU
+    timings = Timings(device, json_path)
+    benchmark = _KernelBenchmark(suite, timings)
+    for name, section in track(list(benchmark.sections()), "Timing"):
+        with timings.recording_failure(name):
             section()
-    console.print(Text(", ".join(f"{name} {value}" for name, value in bench.log.machine.items())))
-    console.print(bench.table)
-    for failure in bench.log.failures:
-        console.print(Text(f"FAILED {failure['name']}: {failure['error']}"))
-    return not bench.log.failures
+    print_tables([Table(timings.provenance.machine, _HEADINGS, benchmark.rows, benchmark.caption)])
+    for failure in timings.failures:
+        print_line(f"FAILED {failure['name']}: {failure['error']}")
+    return not timings.failures

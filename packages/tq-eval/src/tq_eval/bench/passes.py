@@ -1,4 +1,4 @@
-"""Decode steps to time, alone or as the layers of one forward pass."""
+"""Builds decode steps to time, alone or as the layers of one forward pass."""
 
 import copy
 import functools
@@ -14,8 +14,8 @@ from tq_kernels import PAGE_TOKENS, Batch, ForwardPass, LayerCache, Scoring
 from tq_kernels.synthetic import Problem, Shape
 
 
-class LayerStep(NamedTuple):
-    """The arguments of `tq_kernels.attend`."""
+class AttendArguments(NamedTuple):
+    """Holds the arguments of `tq_kernels.attend`."""
 
     query: torch.Tensor
     key: torch.Tensor
@@ -25,14 +25,14 @@ class LayerStep(NamedTuple):
     scoring: Scoring
 
 
-def last_step(shape: Shape, lengths: Sequence[int], device: torch.device) -> LayerStep:
-    """One new token for each request, over random codes. No page is read twice."""
-    columns = [-(-length // PAGE_TOKENS) for length in lengths]
-    # An even batch has the pages, and the requests then take as many of them as they need.
-    mean = -(-sum(columns) // len(lengths)) * PAGE_TOKENS
-    problem = Problem(shape, [mean] * len(lengths), str(device), history=mean - 1)
-    step = LayerStep(*problem.last_step())
-    rows = step.batch.page_table.flatten()[: sum(columns)].split(columns)
+def last_step(shape: Shape, lengths: Sequence[int], device: torch.device) -> AttendArguments:
+    """Returns a step with one new token per request. Pages hold random codes and are not shared."""
+    page_counts = [-(-length // PAGE_TOKENS) for length in lengths]
+    # Allocate the pages for a batch of equal lengths, then deal them out by the real lengths.
+    mean_len = -(-sum(page_counts) // len(lengths)) * PAGE_TOKENS
+    problem = Problem(shape, [mean_len] * len(lengths), str(device), history=mean_len - 1)
+    step = AttendArguments(*problem.last_step())
+    rows = step.batch.page_table.flatten()[: sum(page_counts)].split(page_counts)
     seq_lens = torch.tensor(lengths, dtype=torch.int32, device=device)
     batch = replace(
         step.batch,
@@ -43,28 +43,29 @@ def last_step(shape: Shape, lengths: Sequence[int], device: torch.device) -> Lay
     return step._replace(batch=batch)
 
 
-def with_own_memory(step: LayerStep) -> LayerStep:
-    """The same step over a copy of its codecs and pools, which is quicker than fitting new ones."""
+def with_own_memory(step: AttendArguments) -> AttendArguments:
+    """Returns the step with a copy of its cache, which is quicker than fitting new codecs."""
     return step._replace(cache=copy.deepcopy(step.cache))
 
 
-def _as_layer(forward: ForwardPass, step: LayerStep) -> None:
+def _as_layer(forward: ForwardPass, step: AttendArguments) -> None:
     forward.attend(*step, store=True)
 
 
 def forward_pass(
-    steps: Sequence[LayerStep],
+    steps: Sequence[AttendArguments],
     layers: int,
     start: Callable[[], Any] = ForwardPass,
-    run_layer: Callable[[Any, LayerStep], None] = _as_layer,
+    run_layer: Callable[[Any, AttendArguments], None] = _as_layer,
 ) -> Calls:
-    """A call for each layer. The first also plans the pass, and the last also encodes its tokens.
+    """Returns a call for each layer of one forward pass.
 
-    The layers take turns at the caches of `steps`, and share the first one's batch.
+    The first call also plans the pass, and the last also encodes its new tokens. The layers cycle
+    through the caches of `steps`, and all use the first step's batch.
     """
     forward = None
 
-    def call(number: int, step: LayerStep) -> None:
+    def call(number: int, step: AttendArguments) -> None:
         nonlocal forward
         if number == 0 or forward is None:
             forward = start()

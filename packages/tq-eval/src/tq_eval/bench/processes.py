@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive or hang the benchmark, and the memory that they take."""
+"""Runs child processes so that they can neither outlive nor hang the benchmark."""
 
 import contextlib
 import os
@@ -11,34 +11,30 @@ from pathlib import Path
 
 import psutil
 
-from tq_eval.provenance import query_gpus
-
 _POLL_SECONDS = 0.5
 _EXIT_SECONDS = 10
 
 
-class Failure(Exception):
+class ProcessFailure(Exception):
     status = "failed"
 
 
-class Stall(Failure):
+class ProcessStalled(ProcessFailure):
     status = "stalled"
 
 
-class Child:
+class ChildProcess:
     def __init__(self, name: str, process: subprocess.Popen[bytes], log: Path) -> None:
         self.name, self.process, self.log = name, process, log
 
-    def output(self) -> str:
-        return self.log.read_text(encoding="utf-8", errors="replace")
-
-    def failure(self) -> Failure:
-        """The first exception in the log: later ones only say that the engine has died."""
-        plain = re.sub(r"\x1b\[[\d;]*m", "", self.output())
+    def failure(self) -> ProcessFailure:
+        """Reports the first exception in the log. Later ones only say that the engine has died."""
+        output = self.log.read_text(encoding="utf-8", errors="replace")
+        plain = re.sub(r"\x1b\[[\d;]*m", "", output)
         plain = re.sub(r"(?m)^.*\b(DEBUG|INFO|WARNING) .*\n", "", plain)
         named = re.search(r"\b(?:\w*(?:Error|Exception)|error): .+(?:\n +Value error, .+)?", plain)
         cause = " ".join(named[0].split())[:400] if named else f"exit {self.process.poll()}"
-        return Failure(f"{self.name}: {cause} (see {self.log.name})")
+        return ProcessFailure(f"{self.name}: {cause} (see {self.log.name})")
 
     def wait_for(self, condition: Callable[[], bool], what: str, seconds: float) -> None:
         """Raises if this process ends, or the time runs out, before the condition holds."""
@@ -47,28 +43,28 @@ class Child:
             if self.process.poll() is not None:
                 raise self.failure()
             if time.monotonic() > deadline:
-                raise Stall(f"{what} took more than {seconds} s (see {self.log.name})")
+                raise ProcessStalled(f"{what} took more than {seconds} s (see {self.log.name})")
             time.sleep(_POLL_SECONDS)
 
     def host_bytes(self) -> int:
-        """Resident memory of the whole tree. Pages that its processes share count in each."""
+        """Returns the resident memory of the process tree. Shared pages count once per process."""
         total = 0
         with contextlib.suppress(psutil.Error):
             root = psutil.Process(self.process.pid)
-            for member in root, *root.children(recursive=True):
+            for member in [root, *root.children(recursive=True)]:
                 total += member.memory_info().rss
         return total
 
 
 @contextlib.contextmanager
-def child(name: str, command: list[str], log: Path) -> Iterator[Child]:
-    """Runs in its own process group, all of which is ended on the way out."""
+def run_child(name: str, command: list[str], log: Path) -> Iterator[ChildProcess]:
+    """Runs a command in a new process group, and ends the whole group on exit."""
     with log.open("wb") as file:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
         )
     try:
-        yield Child(name, process, log)
+        yield ChildProcess(name, process, log)
     finally:
         try:
             process.terminate()
@@ -78,8 +74,3 @@ def child(name: str, command: list[str], log: Path) -> Iterator[Child]:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-
-
-def gpu_bytes() -> int:
-    """In use on the visible GPUs, by any process."""
-    return sum(int(line) << 20 for line in query_gpus("memory.used") if line.isdigit())

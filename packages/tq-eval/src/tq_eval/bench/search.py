@@ -1,4 +1,4 @@
-"""`tq bench search`: recall and time beside faiss, on sentence embeddings."""
+"""`tq bench search` compares recall and time with faiss, on sentence embeddings."""
 
 import re
 import time
@@ -8,14 +8,12 @@ from typing import Any
 
 import faiss
 import torch
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table
 from transformers import AutoModel, AutoTokenizer
 
 from tq_core import Quantizer, TurboQuantMSE, TurboQuantProd
 from tq_eval.errors import UserError
 from tq_eval.inputs import read_text
+from tq_eval.report.terminal import Table, print_tables, track
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 K = 10
@@ -29,7 +27,7 @@ Builder = Callable[[torch.Tensor], tuple[float, Search]]
 
 @torch.no_grad()
 def embed(paths: list[Path], count: int) -> torch.Tensor:
-    """Unit vectors for up to `count` distinct sentences, in seeded random order."""
+    """Returns unit vectors for up to `count` distinct sentences, in seeded random order."""
     limit = count * _SENTENCE_TOKENS
     texts = [read_text(path, limit) for path in paths] or [read_text(None, limit)]
     pieces = (" ".join(s.split()) for text in texts for s in re.split(r"(?<=[.!?])\s+", text))
@@ -41,7 +39,7 @@ def embed(paths: list[Path], count: int) -> torch.Tensor:
     sentences = sorted((sentences[i] for i in chosen), key=len)
     tokenizer, model = AutoTokenizer.from_pretrained(EMBEDDER), AutoModel.from_pretrained(EMBEDDER)
     sums = []
-    for first in track(range(0, len(sentences), 64), "Embedding", console=Console(stderr=True)):
+    for first in track(range(0, len(sentences), 64), "Embedding"):
         options = {"padding": True, "truncation": True, "max_length": _SENTENCE_TOKENS}
         batch = tokenizer(sentences[first : first + 64], return_tensors="pt", **options)
         sums.append((model(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1))
@@ -49,7 +47,7 @@ def embed(paths: list[Path], count: int) -> torch.Tensor:
     return torch.nn.functional.normalize(shuffled)
 
 
-def _ours(make: Callable[[int], Quantizer]) -> Builder:
+def _turboquant(make: Callable[[int], Quantizer]) -> Builder:
     def build(vectors: torch.Tensor) -> tuple[float, Search]:
         quantizer = make(vectors.shape[1])
         codes = quantizer.quantize(vectors)
@@ -70,13 +68,10 @@ def _faiss(description: str) -> Builder:
 
 
 def _methods(dim: int, bits: int) -> Iterator[tuple[str, Builder]]:
-    yield "TurboQuantMSE, unbiased", _ours(lambda d: TurboQuantMSE(d, bits, unbiased=True))
-    yield "TurboQuantProd", _ours(lambda d: TurboQuantProd(d, bits))
-    for description in (
-        f"PQ{dim * bits // 8}x8np",
-        f"PQ{dim * bits // 4}x4fs",
-        f"RR,RaBitQfs{bits if bits > 1 else ''}",
-    ):
+    yield "TurboQuantMSE, unbiased", _turboquant(lambda d: TurboQuantMSE(d, bits, unbiased=True))
+    yield "TurboQuantProd", _turboquant(lambda d: TurboQuantProd(d, bits))
+    rabitq = "RR,RaBitQfs" if bits == 1 else f"RR,RaBitQfs{bits}"
+    for description in f"PQ{dim * bits // 8}x8np", f"PQ{dim * bits // 4}x4fs", rabitq:
         yield f"faiss {description}", _faiss(description)
 
 
@@ -86,23 +81,22 @@ def _timed(function: Callable[[torch.Tensor], Any], argument: torch.Tensor) -> t
 
 
 def bench_search(paths: list[Path], count: int) -> list[dict[str, Any]]:
+    """Prints the comparison, and returns a row for each bit width and method."""
     embeddings = embed(paths, count)
     queries, vectors = embeddings.tensor_split([len(embeddings) // 12])
-    true = (queries @ vectors.T).topk(K).indices
-    headings = "bits", "method", "bytes/vector", f"recall@{K}", "train + encode, s", "search, s"
-    table = Table(*headings, title=f"{len(vectors):,} vectors, {len(queries):,} queries")
-    rows = []
-    for bits in track((1, 2, 4), "Indexing", console=Console(stderr=True)):
+    true_neighbours = (queries @ vectors.T).topk(K).indices
+    headings = ["bits", "method", "bytes/vector", f"recall@{K}", "train + encode, s", "search, s"]
+    figures, rows = [], []
+    for bits in track((1, 2, 4), "Indexing"):
         for name, build in _methods(vectors.shape[1], bits):
-            (size, search), building = _timed(build, vectors)
-            found, searching = _timed(search, queries)
-            recall = (found[:, :, None] == true[:, None]).any(2).float().mean()
-            figures = bits, name, size, recall.item(), building, searching
-            rows.append(dict(zip(headings, figures, strict=True)))
-            table.add_row(
-                str(bits), name, f"{size:.0f}", *(f"{x:.3f}" for x in (recall, building, searching))
-            )
-        table.add_section()
-    table.caption = "faiss's bytes include its codebooks and rotation. Ours come from a seed."
-    Console().print(table)
-    return rows
+            (size, search), build_seconds = _timed(build, vectors)
+            found, search_seconds = _timed(search, queries)
+            recall = (found[:, :, None] == true_neighbours[:, None]).any(2).float().mean().item()
+            values = [bits, name, size, recall, build_seconds, search_seconds]
+            figures.append(dict(zip(headings, values, strict=True)))
+            cells = [f"{x:.3f}" for x in (recall, build_seconds, search_seconds)]
+            rows.append([str(bits), name, f"{size:.0f}", *cells])
+    title = f"{len(vectors):,} vectors, {len(queries):,} queries"
+    caption = "faiss's bytes include its codebooks and rotation. TurboQuant's come from a seed."
+    print_tables([Table(title, headings, rows, caption)])
+    return figures

@@ -1,31 +1,38 @@
-"""Time rivals side by side, and keep the results safe as they come."""
+"""Times candidates side by side, and saves each result as soon as it is known."""
 
 import contextlib
-import json
-import platform
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-Calls = Sequence[Callable[[], object]]
-"""The same work on separate copies of its data, together too large for the last-level cache."""
+from tq_eval.results.export import write_figures
+from tq_eval.results.provenance import current_provenance
 
-_ROUNDS = 15
-_SLOW_SECONDS = 0.25
+Call = Callable[[], object]
+Calls = Sequence[Call]
+"""These do the same work on separate copies of its data, which overflow the last-level cache."""
+Candidates = dict[str, Callable[[], Calls]]
+"""Maps each name to a function that allocates the candidate's data and returns its calls."""
+
+_MIN_ROUNDS = 2
+_MAX_ROUNDS = 15
+_BUDGET_SECONDS = 1.25
+"""After `_MIN_ROUNDS`, a candidate that has taken this long in total is not run again."""
 
 
-def _timer(calls: Calls, device: torch.device, graph: bool) -> Callable[[], float]:
+def _timer(calls: Calls, device: torch.device, cuda_graph: bool) -> Callable[[], float]:
+    """Warms the calls up, and returns a function that measures their mean time in seconds."""
+
     def run() -> None:
         for call in calls:
             call()
 
     run()
-    if device.type == "cuda" and graph:
+    if device.type == "cuda" and cuda_graph:
         with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
             run()
         repeat = captured.replay
@@ -48,23 +55,18 @@ def _timer(calls: Calls, device: torch.device, graph: bool) -> Callable[[], floa
     return on_gpu if device.type == "cuda" else on_cpu
 
 
-class Log:
-    """Results and failures. With a path, the JSON file is rewritten after each one."""
+class Timings:
+    """Collects timings and failures, and rewrites the JSON file, if any, after each one."""
 
     def __init__(self, device: torch.device, path: Path | None) -> None:
         self.device, self._path = device, path
         self.rows: list[dict[str, Any]] = []
         self.failures: list[dict[str, str]] = []
-        self.machine = {
-            "device": torch.cuda.get_device_name() if device.type == "cuda" else platform.machine(),
-            "cpu_instructions": torch.backends.cpu.get_cpu_capability(),
-            "threads": torch.get_num_threads(),
-            **{package: version(package) for package in ("torch", "triton", "numba")},
-        }
+        self.provenance = current_provenance("triton" if device.type == "cuda" else "numba")
         self._write()
 
     @contextlib.contextmanager
-    def isolated(self, name: str) -> Iterator[None]:
+    def recording_failure(self, name: str) -> Iterator[None]:
         """Records a failure, and lets the run go on."""
         try:
             yield
@@ -72,19 +74,22 @@ class Log:
             self.failures.append({"name": name, "error": f"{type(error).__name__}: {error}"})
             self._write()
 
-    def race(
-        self, case: str, entrants: Mapping[str, Callable[[], Calls]], graph: bool = True
+    def measure(
+        self, case: str, candidates: Candidates, cuda_graph: bool = True
     ) -> dict[str, float]:
-        """Median seconds per call. Entrants take turns, so that they meet the same conditions."""
+        """Returns the median seconds per call of each candidate that did not fail.
+
+        The candidates take turns, so that changes in load affect them all alike.
+        """
         timers = {}
-        for name, build in entrants.items():
-            with self.isolated(f"{case}: {name}"):
-                timers[name] = _timer(build(), self.device, graph)
+        for name, build in candidates.items():
+            with self.recording_failure(f"{case}: {name}"):
+                timers[name] = _timer(build(), self.device, cuda_graph)
         samples: dict[str, list[float]] = {name: [] for name in timers}
         spent = dict.fromkeys(timers, 0.0)
-        for _ in range(_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             for name, timer in timers.items():
-                if len(samples[name]) < 2 or spent[name] < _SLOW_SECONDS * _ROUNDS / 3:
+                if len(samples[name]) < _MIN_ROUNDS or spent[name] < _BUDGET_SECONDS:
                     started = time.perf_counter()
                     samples[name].append(timer())
                     spent[name] += time.perf_counter() - started
@@ -97,5 +102,5 @@ class Log:
 
     def _write(self) -> None:
         if self._path:
-            contents = {"machine": self.machine, "results": self.rows, "failures": self.failures}
-            self._path.write_text(json.dumps(contents, indent=1), encoding="utf-8")
+            figures = {"results": self.rows, "failures": self.failures}
+            write_figures(self._path, "bench kernels", figures, self.provenance)

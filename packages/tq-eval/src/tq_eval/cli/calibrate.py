@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from tq_eval.commands import options
-from tq_eval.commands.options import EngineName
-from tq_eval.errors import UserError, starting_vllm
-from tq_eval.requirements import require_vllm
+from tq_eval.cli import options
+from tq_eval.cli.options import EngineName
+from tq_eval.errors import UserError, require_vllm, starting_vllm
 
 
 class Dtype(StrEnum):

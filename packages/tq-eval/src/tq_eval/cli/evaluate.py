@@ -4,19 +4,20 @@ from typing import Annotated
 
 import typer
 
-from tq_eval.commands import options
-from tq_eval.commands.options import EngineName
+from tq_eval.cli import options
+from tq_eval.cli.options import EngineName
 from tq_eval.errors import UserError
-from tq_eval.files import parse_json, write_json
+from tq_eval.files import parse_json
 
 
-class Dtype(StrEnum):
+class ModelDtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
     float16 = "float16"
 
 
 def evaluate(
+    *,
     model: options.Model = options.DEFAULT_MODEL,
     preset: options.Presets = None,
     task: Annotated[
@@ -48,17 +49,21 @@ def evaluate(
         EngineName.transformers
     ),
     dtype: Annotated[
-        Dtype | None,
-        typer.Option(help="Of the weights and the exact cache.", show_default="float32 on a CPU"),
+        ModelDtype | None,
+        typer.Option(
+            help="The dtype of the weights and the exact cache.", show_default="float32 on a CPU"
+        ),
     ] = None,
     engine_args: Annotated[str, typer.Option(help="JSON keywords for vLLM's LLM.")] = "{}",
     scored: Annotated[
         int, typer.Option(min=32, max=4096, help="Predictions scored in each passage.")
     ] = 128,
     needles: Annotated[
-        int, typer.Option(min=1, help="In each haystack, at even depths. Each is asked for.")
+        int, typer.Option(min=1, help="Needles to hide in each haystack and ask for.")
     ] = 5,
-    distractors: Annotated[int, typer.Option(min=0, help="Needles never asked for.")] = 5,
+    distractors: Annotated[
+        int, typer.Option(min=0, help="Extra needles that are never asked for.")
+    ] = 5,
     data: Annotated[
         Path | None,
         typer.Option(
@@ -70,23 +75,23 @@ def evaluate(
         typer.Option(exists=True, dir_okay=False, help="A UTF-8 file to replace RULER's essays."),
     ] = None,
     chat: Annotated[bool, typer.Option(help="Ask questions through the chat template.")] = True,
-    seed: Annotated[int, typer.Option(help="For the generated samples.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed of the generated samples.")] = 0,
     output: options.Output = None,
     json: options.Json = None,
 ) -> None:
     """Measure fidelity, needles, RULER and LongBench beside the exact cache and FP8."""
-    options.distinct(json, output, text, essays)
+    options.refuse_overwrite(json, output, text, essays)
     lengths = [None if each == "max" else options.token_count(each) for each in length or []]
     if not isinstance(arguments := parse_json(engine_args, "--engine-args"), dict):
         raise UserError('--engine-args must be an object, such as {"tensor_parallel_size": 2}')
 
-    from tq_eval import evaluation
-    from tq_eval.summary import as_json
-    from tq_eval.tables import tables
-    from tq_eval.terminal import show
+    from tq_eval.quality.evaluate import EvalOptions, run_evaluation
+    from tq_eval.report.tables import result_tables
+    from tq_eval.report.terminal import print_tables
+    from tq_eval.results.export import write_json
+    from tq_eval.results.summary import as_json
 
-    sampling = {"scored": scored, "needles": needles, "distractors": distractors}
-    request = evaluation.Request(
+    eval_options = EvalOptions(
         model=model,
         engine=engine.value,
         dtype=dtype.value if dtype else None,
@@ -98,10 +103,16 @@ def evaluate(
         text=text,
         essays=essays,
         data=data,
-        sampling={**sampling, "chat": chat, "seed": seed},
+        task_settings={
+            "scored": scored,
+            "needles": needles,
+            "distractors": distractors,
+            "chat": chat,
+            "seed": seed,
+        },
     )
-    results, complete = evaluation.evaluate(request, output)
-    show(tables(results))
-    write_json(json, as_json(results))
+    results, complete = run_evaluation(eval_options, output)
+    print_tables(result_tables(results))
+    write_json(json, "eval", as_json(results), engine=engine.value)
     if not complete:
         raise typer.Exit(1)

@@ -19,18 +19,20 @@ class EngineName(StrEnum):
 
 
 def writable(path: Path | None) -> Path | None:
-    """Fails before a long run rather than after it."""
+    """Checks that the file can be created, so that a long run does not fail at its end."""
     if path and not path.exists() and not os.access(path.parent, os.W_OK):
         raise typer.BadParameter(f"the folder {path.parent} is missing or cannot be written")
     return path
 
 
-def distinct(written: Path | None, *others: Path | None) -> None:
+def refuse_overwrite(written: Path | None, *others: Path | None) -> None:
+    """Raises `UserError` if a file to be written is also one of the command's other files."""
     if written and any(other and other.resolve() == written.resolve() for other in others):
         raise UserError(f"{written} is named twice, and would be overwritten")
 
 
 def token_count(text: str) -> int:
+    """Parses a length such as `4096` or `4k`, where `k` is 1,024."""
     if not (match := re.fullmatch(r"([1-9]\d{0,8})([kK]?)", text)):
         raise typer.BadParameter(f"{text!r} is not a number of tokens, such as 4096 or 4k")
     return int(match[1]) * (1024 if match[2] else 1)

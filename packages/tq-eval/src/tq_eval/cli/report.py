@@ -3,9 +3,8 @@ from typing import Annotated
 
 import typer
 
-from tq_eval.commands import options
+from tq_eval.cli import options
 from tq_eval.errors import UserError
-from tq_eval.files import write_json
 
 
 def report(
@@ -26,23 +25,24 @@ def report(
     json: options.Json = None,
 ) -> None:
     """Make one self-contained HTML page from result files."""
-    from tq_eval.results import FOLDER, read_results
+    from tq_eval.results.file import DEFAULT_FOLDER, read_results
 
     paths = [
         path
-        for given in results or [FOLDER]
+        for given in results or [DEFAULT_FOLDER]
         for path in ([given] if given.is_file() else sorted(given.glob("*.jsonl")))
     ]
     if not paths:
-        places = ", ".join(map(str, results or [FOLDER]))
+        places = ", ".join(map(str, results or [DEFAULT_FOLDER]))
         raise UserError(f"there are no results in {places}; run tq eval or tq bench serve first")
-    options.distinct(output, json, *paths)
-    options.distinct(json, *paths)
+    options.refuse_overwrite(output, json, *paths)
+    options.refuse_overwrite(json, *paths)
     files = [read_results(path) for path in dict.fromkeys(paths)]
 
     from tq_eval.report.page import write_page
-    from tq_eval.summary import as_json
+    from tq_eval.results.export import write_json
+    from tq_eval.results.summary import as_json
 
     write_page(files, output, plots)
-    write_json(json, [as_json(file) for file in files])
+    write_json(json, "report", {"files": [as_json(file) for file in files]})
     typer.echo(f"Wrote {output}")

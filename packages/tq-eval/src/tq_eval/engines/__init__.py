@@ -1,5 +1,1 @@
-"""The engines that `tq eval` can run a model on."""
-
-from tq_eval.engines.base import Engine, Setup, Starter, starter
-
-__all__ = ["Engine", "Setup", "Starter", "starter"]
+"""Runs a model with a chosen KV cache, in transformers or in vLLM, behind one interface."""

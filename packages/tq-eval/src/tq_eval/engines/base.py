@@ -1,45 +1,44 @@
-"""What a task may ask of an engine, and the steps in which every engine reads a prompt."""
+"""Defines the interface that tasks use, and the steps in which every engine reads a prompt."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tq_eval.decoding import PREFILL_CHUNK
-from tq_eval.errors import UserError
-from tq_eval.inputs import load_model
-from tq_eval.requirements import require_vllm
+from tq_eval.errors import UserError, require_vllm
 
+PREFILL_CHUNK = 512
 QUESTION_CHUNK = 32
 
 
-def step_size(done: int, context: int) -> int:
-    """How many tokens of a prompt the next step may take, if the first `context` are context.
+def step_size(num_computed: int, context_len: int) -> int:
+    """Returns the most tokens that a prompt's next step may take.
 
-    A step's tokens see each other exactly. So none holds both context and question, and the
-    question's are no longer than the exact window.
+    The prompt is `context_len` tokens of context and then a question. Tokens of one step attend
+    to each other uncompressed, so no step holds both context and question, and the question's
+    steps are no longer than the exact window.
     """
-    return min(PREFILL_CHUNK, context - done) if done < context else QUESTION_CHUNK
+    if num_computed < context_len:
+        return min(PREFILL_CHUNK, context_len - num_computed)
+    return QUESTION_CHUNK
 
 
 class Predictions(NamedTuple):
-    """`log_probs` is `[tokens, vocabulary]`. `size` is proportional to the memory that a token
-    takes, and comparable between the caches of one setup."""
-
     log_probs: torch.Tensor
-    size: float
+    """The shape is `[tokens, vocab_size]`."""
+    cache_size: float
+    """This is proportional to the cache's memory. Compare it only between caches of one setup."""
 
 
-class Engine(Protocol):
-    """A model with one kind of cache. Each call starts with an empty one."""
+class EvalEngine(Protocol):
+    """Runs a model with one kind of KV cache. Each call starts with an empty cache."""
 
     element_bits: int
+    """An uncompressed element takes this many bits."""
 
     def predict(self, context: list[int], continuation: list[int]) -> Predictions:
-        """The prediction of each token of `continuation`, each made in a decode step."""
+        """Predicts each token of `continuation` in a decode step, given the true earlier ones."""
 
     def answer(
         self,
@@ -48,11 +47,14 @@ class Engine(Protocol):
         max_tokens: int,
         stop: Sequence[str] = (),
     ) -> Iterator[str]:
-        """Greedy answers, cut before any of `stop`. The questions do not see each other."""
+        """Yields a greedy answer to each question, cut before the first `stop` string.
+
+        The questions share the context, and do not see each other.
+        """
 
 
 @dataclass(frozen=True)
-class Setup:
+class EngineSetup:
     """`max_tokens` is the longest sequence to come. `arguments` go to vLLM's `LLM`."""
 
     model: str
@@ -68,19 +70,3 @@ class Setup:
             require_vllm()
         elif self.arguments:
             raise UserError("engine arguments are for the vllm engine only")
-
-
-Starter = Callable[[str], contextlib.AbstractContextManager[Engine]]
-"""Takes a cache's name."""
-
-
-def starter(setup: Setup) -> Starter:
-    """transformers loads the model once, at the first start; vLLM at each."""
-    if setup.engine == "vllm":
-        from tq_eval.engines.vllm import start
-
-        return functools.partial(start, setup)
-    from tq_eval.engines.hf import TransformersEngine
-
-    loaded = functools.cache(lambda: load_model(setup.model, setup.dtype))
-    return lambda cache: contextlib.nullcontext(TransformersEngine(*loaded(), cache))

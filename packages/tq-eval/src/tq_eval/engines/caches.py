@@ -1,4 +1,4 @@
-"""The caches under comparison, by name."""
+"""Makes transformers caches by name, and measures their memory."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from transformers import Cache, DynamicCache
 
 from tq_cache.hf import TurboQuantCache
-from tq_eval.names import EXACT, FP8
+from tq_eval.cache_names import EXACT, FP8
 
 
 class _Fp8Cache(DynamicCache):
@@ -24,14 +24,16 @@ class _Fp8Cache(DynamicCache):
 
 
 def make_cache(name: str, model: Any, tokenizer: Any) -> Cache:
-    """`name` is `EXACT`, `FP8` or a preset."""
-    if name in (EXACT, FP8):
-        return (DynamicCache if name == EXACT else _Fp8Cache)(config=model.config)
+    """Returns an empty cache. `name` is `EXACT`, `FP8` or the name of a preset."""
+    if name == EXACT:
+        return DynamicCache(config=model.config)
+    if name == FP8:
+        return _Fp8Cache(config=model.config)
     return TurboQuantCache(model, name, tokenizer=tokenizer)
 
 
 def held_bytes(cache: Cache) -> int:
-    """With recurrent states. Simulated FP8 counts as the one byte an element that it stands for."""
+    """Returns the cache's size, with recurrent states. Simulated FP8 counts one byte an element."""
     if isinstance(cache, TurboQuantCache):
         return cache.nbytes
     total = 0

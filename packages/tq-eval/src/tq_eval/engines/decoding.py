@@ -1,4 +1,4 @@
-"""Drive a model through a cache the way a server does: prefill in chunks, then token by token."""
+"""Runs one sequence through a transformers model, a step at a time."""
 
 import time
 from collections.abc import Iterator
@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 
-PREFILL_CHUNK = 512
-
 
 class Decoder:
-    """One sequence. `logits` is the float32 prediction after all that has been fed."""
+    """Feeds tokens into a cache. `logits` is the float32 prediction of the next token."""
 
     def __init__(self, model: Any, cache: Any) -> None:
         # This imports Triton, which vLLM's CPU platform must be the first to do.
@@ -22,7 +20,7 @@ class Decoder:
 
     @torch.no_grad()
     def feed(self, ids: torch.Tensor) -> float:
-        """Returns the seconds that it took."""
+        """Runs one forward pass over `ids`, and returns the seconds that it took."""
         started = time.perf_counter()
         arguments = {self._keyword: self.cache, "logits_to_keep": 1}
         logits = self._model(ids[None].to(self._model.device), **arguments).logits
@@ -30,14 +28,8 @@ class Decoder:
         return time.perf_counter() - started
 
     def generate(self, count: int) -> Iterator[int]:
+        """Yields `count` greedy tokens, feeding each one back."""
         for _ in range(count):
             token = self.logits.argmax(0, keepdim=True)
             yield int(token)
             self.feed(token)
-
-
-def divergences(exact: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each step's KL(exact || other) in nats and top-1 agreement, from `[steps, vocab]` logits."""
-    p, q = exact.double().log_softmax(-1), other.double().log_softmax(-1)
-    kl = torch.where(p.isfinite(), p.exp() * (p - q), 0).sum(-1)
-    return kl, (p.argmax(-1) == q.argmax(-1)).double()

@@ -1,30 +1,55 @@
-"""transformers as an engine."""
+"""Implements `EvalEngine` with transformers."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from tq_eval.caches import held_bytes, make_cache
-from tq_eval.decoding import Decoder
 from tq_eval.engines.base import Predictions, step_size
+from tq_eval.engines.caches import held_bytes, make_cache
+from tq_eval.engines.decoding import Decoder
+
+StepCallback = Callable[[int], object]
+"""Is called after each forward pass, with the number of tokens in it."""
+
+
+class ForcedDecode(NamedTuple):
+    """Holds the outcome of decoding given tokens, instead of the model's own choices."""
+
+    logits: torch.Tensor
+    """Row `i` is the prediction after the given token `i`."""
+    step_seconds: list[float]
+    decoder: Decoder
+    """The sequence can be continued from here."""
 
 
 class TransformersEngine:
     def __init__(self, model: Any, tokenizer: Any, cache: str) -> None:
-        self._model, self._tokenizer, self._cache = model, tokenizer, cache
+        self._model, self._tokenizer, self._cache_name = model, tokenizer, cache
         self.element_bits = 8 * model.dtype.itemsize
-        ends = model.generation_config.eos_token_id
-        self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        make_cache(cache, model, tokenizer)  # Calibrates, or refuses the model.
+        eos = model.generation_config.eos_token_id
+        self._eos_ids = set(eos) if isinstance(eos, list) else {eos}
+        self._eos_ids.add(tokenizer.eos_token_id)
+        # Making the first cache now calibrates the model, or refuses it, before any task starts.
+        self._unused_cache: Any = make_cache(cache, model, tokenizer)
 
     def predict(self, context: list[int], continuation: list[int]) -> Predictions:
-        decoder, logits = self._prefill(context[:-1]), []
-        for token in torch.tensor([context[-1], *continuation[:-1]]).split(1):
-            decoder.feed(token)
+        decoded = self.force_decode(context[:-1], context[-1:] + continuation[:-1])
+        return Predictions(decoded.logits.log_softmax(-1), held_bytes(decoded.decoder.cache))
+
+    def force_decode(
+        self, context: list[int], tokens: list[int], on_step: StepCallback | None = None
+    ) -> ForcedDecode:
+        """Prefills `context` into an empty cache, then feeds each of `tokens` in a decode step."""
+        decoder = self._prefill(context, on_step)
+        logits, step_seconds = [], []
+        for token in torch.tensor(tokens).split(1):
+            step_seconds.append(decoder.feed(token))
             logits.append(decoder.logits)
-        return Predictions(torch.stack(logits).log_softmax(-1), held_bytes(decoder.cache))
+            if on_step:
+                on_step(1)
+        return ForcedDecode(torch.stack(logits), step_seconds, decoder)
 
     def answer(
         self,
@@ -34,31 +59,40 @@ class TransformersEngine:
         stop: Sequence[str] = (),
     ) -> Iterator[str]:
         shared = self._prefill(context)
-        for left, question in zip(reversed(range(len(questions))), questions, strict=True):
-            decoder = Decoder(self._model, copy.deepcopy(shared.cache)) if left else shared
-            _feed(decoder, question, context=0)
+        for index, question in enumerate(questions):
+            # The last question may use up the shared cache. The others each get a copy.
+            is_last = index == len(questions) - 1
+            decoder = shared if is_last else Decoder(self._model, copy.deepcopy(shared.cache))
+            _feed_in_steps(decoder, question, context_len=0)
             yield self._generate(decoder, max_tokens, stop)
 
-    def _prefill(self, context: list[int]) -> Decoder:
-        decoder = Decoder(self._model, make_cache(self._cache, self._model, self._tokenizer))
-        _feed(decoder, context, len(context))
+    def _prefill(self, context: list[int], on_step: StepCallback | None = None) -> Decoder:
+        cache, self._unused_cache = self._unused_cache, None
+        if cache is None:
+            cache = make_cache(self._cache_name, self._model, self._tokenizer)
+        decoder = Decoder(self._model, cache)
+        _feed_in_steps(decoder, context, len(context), on_step)
         return decoder
 
     def _generate(self, decoder: Decoder, max_tokens: int, stop: Sequence[str]) -> str:
         tokens, text = [], ""
         for token in decoder.generate(max_tokens):
-            if token in self._ends:
+            if token in self._eos_ids:
                 break
             tokens.append(token)
             text = self._tokenizer.decode(tokens, skip_special_tokens=True)
-            if cuts := [text.index(ending) for ending in stop if ending in text]:
-                return text[: min(cuts)]
+            if stop_positions := [text.index(ending) for ending in stop if ending in text]:
+                return text[: min(stop_positions)]
         return text
 
 
-def _feed(decoder: Decoder, ids: list[int], context: int) -> None:
-    done = 0
-    while done < len(ids):
-        size = step_size(done, context)
-        decoder.feed(torch.tensor(ids[done : done + size]))
-        done += size
+def _feed_in_steps(
+    decoder: Decoder, ids: list[int], context_len: int, on_step: StepCallback | None = None
+) -> None:
+    num_computed = 0
+    while num_computed < len(ids):
+        chunk = ids[num_computed : num_computed + step_size(num_computed, context_len)]
+        decoder.feed(torch.tensor(chunk))
+        num_computed += len(chunk)
+        if on_step:
+            on_step(len(chunk))

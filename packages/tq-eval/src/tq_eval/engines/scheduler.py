@@ -8,7 +8,7 @@ from tq_eval.engines.base import QUESTION_CHUNK, step_size
 
 
 class SteppingScheduler(Scheduler):
-    """For one request at a time, whose `extra_args` give the length of its context."""
+    """Limits each step of a lone request, whose `extra_args` give the length of its context."""
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         # A new request may start from a prefix hit, anywhere, so its first step is a short one.

@@ -1,4 +1,4 @@
-"""vLLM as an engine."""
+"""Implements `EvalEngine` with vLLM's offline `LLM`."""
 
 import contextlib
 import os
@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
-from tq_eval.decoding import PREFILL_CHUNK
-from tq_eval.engines.base import Predictions, Setup
+from tq_eval.cache_names import vllm_dtype
+from tq_eval.engines.base import PREFILL_CHUNK, EngineSetup, Predictions
 from tq_eval.errors import UserError, starting_vllm
-from tq_eval.names import vllm_dtype
 
 
 @contextlib.contextmanager
-def start(setup: Setup, cache: str) -> Iterator["VllmEngine"]:
+def start_vllm(setup: EngineSetup, cache: str) -> Iterator["VllmEngine"]:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     from vllm import LLM
@@ -45,12 +44,12 @@ class VllmEngine:
     def __init__(self, llm: Any) -> None:
         self._llm, config = llm, llm.llm_engine.vllm_config
         self.element_bits = 8 * config.model_config.dtype.itemsize
-        self._vocabulary = config.model_config.get_vocab_size()
-        self._capacity = config.cache_config.kv_cache_size_tokens
+        self._vocab_size = config.model_config.get_vocab_size()
+        self._capacity_tokens = config.cache_config.kv_cache_size_tokens
 
     def predict(self, context: list[int], continuation: list[int]) -> Predictions:
         self._llm.reset_prefix_cache()
-        found = self._generate(
+        logprobs = self._generate(
             context[:-1],
             context[-1:],
             max_tokens=len(continuation),
@@ -60,12 +59,12 @@ class VllmEngine:
             flat_logprobs=True,
             detokenize=False,
         ).logprobs
-        ids, values = (
-            torch.tensor(column[:]).view(len(continuation), -1)
-            for column in (found.token_ids, found.logprobs)
-        )
-        log_probs = torch.full((len(continuation), self._vocabulary), -torch.inf)
-        return Predictions(log_probs.scatter_(1, ids, values), 1 / self._capacity)
+        steps = len(continuation)
+        token_ids = torch.tensor(logprobs.token_ids[:]).view(steps, -1)
+        values = torch.tensor(logprobs.logprobs[:]).view(steps, -1)
+        log_probs = torch.full((steps, self._vocab_size), -torch.inf).scatter_(1, token_ids, values)
+        # Every cache is given the same memory, so a token's size is inverse to the capacity.
+        return Predictions(log_probs, cache_size=1 / self._capacity_tokens)
 
     def answer(
         self,

@@ -1,1 +1,1 @@
-"""What a model's KV cache takes in vLLM, worked out from its config."""
+"""Calculates from a model's config how much memory its weights and KV cache take in vLLM."""

@@ -15,7 +15,7 @@ from tq_cache.identity import Identity
 from tq_cache.pool import Kind
 from tq_cache.profile import LayerStatistics
 from tq_core import Segment, Statistics
-from tq_eval.planning.shapes import ELEMENT_BYTES, Attention, Shapes
+from tq_eval.plan.shapes import ELEMENT_BYTES, Attention, Shapes
 from tq_kernels import PAGE_TOKENS, PageLayout
 
 UNCOMPRESSED = {"bf16": ELEMENT_BYTES, "fp8": 1}

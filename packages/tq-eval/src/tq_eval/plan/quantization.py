@@ -1,4 +1,4 @@
-"""How many bits each weight of a quantized checkpoint takes, from its quantization config."""
+"""Reads from a checkpoint's quantization config how many bits each weight takes."""
 
 import fnmatch
 import json
@@ -14,9 +14,9 @@ from tq_eval.errors import UserError
 
 class WeightFormat(NamedTuple):
     bits: float
-    """Of one weight, with its share of the scales and zero points."""
+    """One weight takes this many bits, with its share of the scales and zero points."""
     group_size: int = 1
-    """How many inputs share a scale. A GPU's share of a layer must hold whole groups."""
+    """This many inputs share a scale. A GPU's share of a layer must hold whole groups."""
 
 
 UNQUANTIZED = WeightFormat(16)
@@ -65,7 +65,7 @@ def quantization_config(config: Any) -> dict[str, Any] | None:
 
 
 def find_scheme(settings: dict[str, Any] | None) -> Scheme:
-    """Raises `UnknownSizeError`."""
+    """Returns the scheme of a quantization config, or raises `UnknownSizeError`."""
     if not settings:
         return lambda _: UNQUANTIZED
     method = settings.get("quant_method", "").lower().replace("_", "-")
@@ -79,9 +79,9 @@ def find_scheme(settings: dict[str, Any] | None) -> Scheme:
     if method == "mxfp4":
         experts = WeightFormat(4 + 8 / 32)
         return _excluding(settings, lambda names: experts if "experts" in names[0] else UNQUANTIZED)
-    if (bits := settings.get("bits")) and not (
-        settings.get("dynamic") or settings.get("extra_config")
-    ):
+    has_layer_overrides = settings.get("dynamic") or settings.get("extra_config")
+    if (bits := settings.get("bits")) and not has_layer_overrides:
+        # As in AWQ and GPTQ, each group has a 16-bit scale and a zero point of `bits` bits.
         group = settings.get("group_size") or -1
         grouped = (
             WeightFormat(bits + (16 + bits) / group, group) if group > 0 else WeightFormat(bits)
@@ -91,7 +91,10 @@ def find_scheme(settings: dict[str, Any] | None) -> Scheme:
 
 
 def _excluding(settings: dict[str, Any], scheme: Scheme) -> Scheme:
-    """An exclusion is a wildcard pattern, or a run of whole parts of a name."""
+    """Wraps `scheme` so that the layers which the config excludes stay unquantized.
+
+    An exclusion is a wildcard pattern that matches whole dot-separated parts of a layer's name.
+    """
     patterns = [pattern for key in _EXCLUSION_KEYS for pattern in settings.get(key) or ()]
     excluded = re.compile("|".join(fnmatch.translate(f"*.{x.strip('.')}.*") for x in patterns))
 
@@ -124,18 +127,24 @@ def _compressed_tensors(settings: dict[str, Any]) -> Scheme:
         raise UnknownSizeError("its config_groups do not describe the weights")
     # An ignored layer comes first, then a target that names a layer, then one that names a class.
     rules = [(target, UNQUANTIZED) for target in settings.get("ignore") or ()]
-    rules += [
-        (t, _group_format(group.get("weights"))) for group in groups for t in group["targets"]
-    ]
-    by_name = {t: own for t, own in reversed(rules) if not t.startswith("re:")}
-    by_pattern = [(re.compile(t[3:]), own) for t, own in rules if t.startswith("re:")]
+    for group in groups:
+        rules += [(target, _group_format(group.get("weights"))) for target in group["targets"]]
+    by_name: dict[str, WeightFormat] = {}
+    by_pattern = []
+    for target, weight_format in rules:
+        if target.startswith("re:"):
+            by_pattern.append((re.compile(target.removeprefix("re:")), weight_format))
+        else:
+            by_name.setdefault(target, weight_format)
 
     def format_of(names: Sequence[str]) -> WeightFormat:
-        named = [by_name[name] for name in names if name in by_name]
-        named += [own for pattern, own in by_pattern if any(map(pattern.match, names))]
-        if UNQUANTIZED in named:
+        matches = [by_name[name] for name in names if name in by_name]
+        for pattern, weight_format in by_pattern:
+            if any(pattern.match(name) for name in names):
+                matches.append(weight_format)
+        if UNQUANTIZED in matches:
             return UNQUANTIZED
-        return named[0] if named else by_name.get("Linear", UNQUANTIZED)
+        return matches[0] if matches else by_name.get("Linear", UNQUANTIZED)
 
     return format_of
 

@@ -1,4 +1,4 @@
-"""What a model's weights take, from a copy of the model that has no storage."""
+"""Estimates the size of a model's weights, by building the model on the meta device."""
 
 import math
 from collections.abc import Iterator
@@ -8,20 +8,20 @@ import torch
 from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
 
-from tq_eval.planning.quantization import (
+from tq_eval.plan.quantization import (
     UNQUANTIZED,
     UnknownSizeError,
     find_scheme,
     quantization_config,
 )
-from tq_eval.planning.shapes import ELEMENT_BYTES, check_divisible
+from tq_eval.plan.shapes import ELEMENT_BYTES, check_divisible
 
 _DECODER_NAMES = ("model", "model.language_model", "language_model.model")
-"""What checkpoints call the text decoder."""
+"""Checkpoints keep the text decoder under one of these prefixes."""
 
 
 def weight_bytes(config: Any, gpus: int = 1) -> int:
-    """An estimate for one GPU. Only the text decoder's linear layers are taken to be quantized.
+    """Estimates one GPU's share. Only the text decoder's linear layers count as quantized.
 
     Raises `UserError` if the size is not known, or vLLM cannot split the layers' groups.
     """
@@ -36,18 +36,20 @@ def weight_bytes(config: Any, gpus: int = 1) -> int:
         elements += model.get_input_embeddings().weight.numel()
     saved_bits = 0.0
     for names, weight in _linear_weights(model):
-        own = scheme(names)
-        saved_bits += weight.numel() * (UNQUANTIZED.bits - own.bits)
+        weight_format = scheme(names)
+        saved_bits += weight.numel() * (UNQUANTIZED.bits - weight_format.bits)
         if gpus > 1 and weight.ndim == 2 and names[0].endswith(("o_proj", "down_proj")):
-            groups = math.ceil(weight.shape[1] / own.group_size)
-            check_divisible(groups, gpus, f"groups of {own.group_size} inputs in {names[0]}")
+            groups = math.ceil(weight.shape[1] / weight_format.group_size)
+            check_divisible(
+                groups, gpus, f"groups of {weight_format.group_size} inputs in {names[0]}"
+            )
     if settings and not saved_bits:
         raise UnknownSizeError("its quantization config matches none of its layers")
     return math.ceil((elements * ELEMENT_BYTES - saved_bits / 8) / gpus)
 
 
 def _linear_weights(model: Any) -> Iterator[tuple[list[str], torch.Tensor]]:
-    """Each with the names that its layer may have in a checkpoint."""
+    """Yields each linear weight, after the names that its layer may have in a checkpoint."""
     prefixes = dict.fromkeys([*_DECODER_NAMES, model.base_model_prefix])
     for name, module in model.get_decoder().named_modules():
         for own_name, weight in module.named_parameters(recurse=False):

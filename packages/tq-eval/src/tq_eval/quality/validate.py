@@ -1,13 +1,10 @@
-"""`tq validate`: the paper's claims and ours, measured beside what theory expects."""
+"""`tq validate` measures the quantizers and the paged store against what theory predicts."""
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table
 from scipy.stats import spearmanr
 from torch.nn.functional import normalize
 
@@ -15,15 +12,20 @@ from tq_cache import Preset
 from tq_cache.codecs import LayerCodecs
 from tq_cache.store import Store
 from tq_core import Quantizer, Segment, Statistics, TurboQuantMSE, TurboQuantProd, fit_codec
+from tq_eval.report.terminal import Table, print_tables, track
 
-DIM, HEAD_DIM = 1536, 128
+DIM = 1536
+HEAD_DIM = 128
 MSE = {1: 0.3634, 2: 0.1175, 3: 0.0345, 4: 0.0095}
-"""Max's table for the normal distribution, by bits."""
+"""This is the Lloyd-Max quantizer's squared error on a standard normal, by bits."""
 PROD = {bits: math.pi / 2 * MSE.get(bits - 1, 1) for bits in MSE}
+"""This is the inner-product error of the paper's Algorithm 2, times the dimension."""
 UNBIASED = {bits: error / (1 - error) for bits, error in MSE.items()}
+"""This is the inner-product error of Algorithm 1 with the unbiased scale, times the dimension."""
 
 
-class Check(NamedTuple):
+@dataclass(frozen=True)
+class Check:
     name: str
     measured: float
     low: float
@@ -35,37 +37,34 @@ class Check(NamedTuple):
         return self.low <= self.measured <= self.high
 
 
-def _near(name: str, measured: float, expected: float, share: float = 0.03) -> Check:
-    return Check(
-        name,
-        measured,
-        expected * (1 - share),
-        expected * (1 + share),
-        f"{expected:.4g} ± {share:.1%}",
-    )
+def _near(name: str, measured: float, expected: float, tolerance: float = 0.03) -> Check:
+    low, high = expected * (1 - tolerance), expected * (1 + tolerance)
+    return Check(name, measured, low, high, f"{expected:.4g} ± {tolerance:.1%}")
 
 
 def _between(name: str, measured: float, low: float, high: float) -> Check:
     return Check(name, measured, low, high, f"{low:.3g} to {high:.3g}")
 
 
-def _units(count: int, dim: int, seed: int) -> torch.Tensor:
+def _unit_vectors(count: int, dim: int, seed: int) -> torch.Tensor:
     return normalize(torch.randn(count, dim, generator=torch.Generator().manual_seed(seed)))
 
 
-def _related(x: torch.Tensor, cosine: float, seed: int) -> torch.Tensor:
-    """Unit vectors at about the given cosine to the unit vectors `x`."""
-    return normalize(cosine * x + math.sqrt(1 - cosine**2) * _units(len(x), x.shape[1], seed))
+def _correlated(x: torch.Tensor, cosine: float, seed: int) -> torch.Tensor:
+    """Returns unit vectors at about the given cosine to the unit vectors `x`."""
+    return normalize(
+        cosine * x + math.sqrt(1 - cosine**2) * _unit_vectors(len(x), x.shape[1], seed)
+    )
 
 
 def _product_error(quantizer: Quantizer, x: torch.Tensor) -> float:
-    queries = _units(512, DIM, seed=1)
+    queries = _unit_vectors(512, DIM, seed=1)
     estimates = quantizer.inner_product(queries, quantizer.quantize(x))
     return DIM * (estimates - queries @ x.T).square().mean().item()
 
 
 def distortion() -> Iterator[Check]:
-    x, errors = _units(512, DIM, seed=0), {}
+    x, errors = _unit_vectors(512, DIM, seed=0), {}
     for bits in range(1, 9):
         quantizer = TurboQuantMSE(DIM, bits)
         errors[bits] = (
@@ -91,20 +90,23 @@ def distortion() -> Iterator[Check]:
 
 
 def bias() -> Iterator[Check]:
-    x = _units(2048, DIM, seed=2)
-    queries = _related(x, 0.7, seed=3)
-    for name, quantizer, expected in [
+    x = _unit_vectors(2048, DIM, seed=2)
+    queries = _correlated(x, 0.7, seed=3)
+    cases: list[tuple[str, Quantizer, float]] = [
         ("Algorithm 1, 1 bit (biased)", TurboQuantMSE(DIM, 1), 2 / math.pi),
-        *((f"Algorithm 2, {b} bits", TurboQuantProd(DIM, b), 1) for b in (1, 3)),
-        *((f"unbiased scale, {b} bits", TurboQuantMSE(DIM, b, unbiased=True), 1) for b in (1, 3)),
-    ]:
+        ("Algorithm 2, 1 bits", TurboQuantProd(DIM, 1), 1),
+        ("Algorithm 2, 3 bits", TurboQuantProd(DIM, 3), 1),
+        ("unbiased scale, 1 bits", TurboQuantMSE(DIM, 1, unbiased=True), 1),
+        ("unbiased scale, 3 bits", TurboQuantMSE(DIM, 3, unbiased=True), 1),
+    ]
+    for name, quantizer, expected in cases:
         ratio = (quantizer.dequantize(quantizer.quantize(x)) * queries).sum() / (x * queries).sum()
         yield _near(f"estimated / true product, {name}", ratio.item(), expected, 0.005)
 
 
 def ranking() -> Iterator[Check]:
-    """Expected: what the true scores give with normal noise of the theoretical variance."""
-    keys, queries = _units(4096, HEAD_DIM, seed=4), _units(1024, HEAD_DIM, seed=5)
+    """Expects the ranking of the true scores plus normal noise of the theoretical variance."""
+    keys, queries = _unit_vectors(4096, HEAD_DIM, seed=4), _unit_vectors(1024, HEAD_DIM, seed=5)
     true = queries @ keys.T
     noise = torch.randn(true.shape, generator=torch.Generator().manual_seed(6)) / HEAD_DIM**0.5
 
@@ -126,9 +128,11 @@ def ranking() -> Iterator[Check]:
 
 
 def needles() -> Iterator[Check]:
-    """Through the paged store and the attention kernel. Each head hides needles of its own."""
+    """Retrieves chosen tokens through the paged store and the attention kernel, in every head."""
     length, chunk, heads = 8192, 512, 4
-    keys, values = (_units(length * heads, HEAD_DIM, s).view(length, heads, -1) for s in (7, 8))
+    keys, values = (
+        _unit_vectors(length * heads, HEAD_DIM, s).view(length, heads, -1) for s in (7, 8)
+    )
     places = {
         f"depth {share:.0%}": [int(share * length)] for share in (0.01, 0.25, 0.5, 0.75, 0.99)
     }
@@ -146,7 +150,9 @@ def needles() -> Iterator[Check]:
             store.commit()
         for name, positions in places.items():
             asked = torch.tensor(positions).repeat(8)
-            queries = _related(keys[asked].flatten(0, 1), 0.6, seed=9).view(len(asked), heads, -1)
+            queries = _correlated(keys[asked].flatten(0, 1), 0.6, seed=9).view(
+                len(asked), heads, -1
+            )
             nothing = torch.zeros_like(queries)
             store.begin([len(asked)])
             output = store.attend(0, queries, nothing, nothing, scale=50)
@@ -157,7 +163,7 @@ def needles() -> Iterator[Check]:
 
 
 def compression() -> Iterator[Check]:
-    x = _units(64, HEAD_DIM, seed=10).bfloat16()
+    x = _unit_vectors(64, HEAD_DIM, seed=10).bfloat16()
     for quantizer, scales in (TurboQuantMSE, 1), (TurboQuantProd, 2):
         for bits in 2, 3, 4:
             measured = x.nbytes / quantizer(HEAD_DIM, bits).quantize(x).nbytes
@@ -170,13 +176,17 @@ def compression() -> Iterator[Check]:
 SUITES: list[Callable[[], Iterator[Check]]] = [distortion, bias, ranking, needles, compression]
 
 
-def validate() -> list[Check]:
-    table, checks = Table("check", "measured", "expected", ""), []
-    for suite in track(SUITES, "Validating", console=Console(stderr=True), transient=True):
-        for check in suite():
-            verdict = "[green]ok" if check.passed else "[red]FAILED"
-            table.add_row(check.name, f"{check.measured:.4g}", check.expected, verdict)
-            checks.append(check)
-        table.add_section()
-    Console().print(table)
-    return checks
+def run_checks() -> list[Check]:
+    """Runs every suite, prints a table for each, and returns all the checks."""
+    tables, all_checks = [], []
+    for suite in track(SUITES, "Validating"):
+        checks = list(suite())
+        rows = [
+            [c.name, f"{c.measured:.4g}", c.expected, "ok" if c.passed else "FAILED"]
+            for c in checks
+        ]
+        headings = ["check", "measured", "expected", "result"]
+        tables.append(Table(suite.__name__.capitalize(), headings, rows))
+        all_checks += checks
+    print_tables(tables)
+    return all_checks

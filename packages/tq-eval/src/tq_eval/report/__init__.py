@@ -1,1 +1,1 @@
-"""`tq report`: result files as one page."""
+"""Presents results: as tables in the terminal, and as the page and plots of `tq report`."""

@@ -1,7 +1,7 @@
-"""The report's plots, as SVG."""
+"""Draws the report's plots as SVG."""
 
 import io
-import itertools
+import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +12,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
-from tq_eval import summary
-from tq_eval.names import EXACT, FP8, label
-from tq_eval.results import Results
+from tq_eval.cache_names import EXACT, FP8, cache_label
+from tq_eval.results import summary
+from tq_eval.results.file import ResultFile
 
 _STYLE: Any = {
     "axes.spines.right": False,
@@ -24,7 +24,7 @@ _STYLE: Any = {
     "font.size": 9,
     "legend.frameon": False,
     "svg.hashsalt": "tq",
-    # Text stays text: no outlines, and no formula between two dollar signs in a model's name.
+    # Keep labels as SVG text, and do not parse dollar signs in a model's name as a formula.
     "svg.fonttype": "none",
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
     "text.parse_math": False,
@@ -40,30 +40,33 @@ class Plot(NamedTuple):
     svg: str
 
 
-def plots_of(results: Results) -> list[Plot]:
+def plots_of(results: ResultFile) -> list[Plot]:
     with matplotlib.rc_context(_STYLE):
         return [*_needles(results), *_speed(results)]
 
 
-def fidelity_plot(files: list[Results]) -> Plot | None:
-    """A panel for each task and length, with a colour for each file."""
-    rows = [[row for row in summary.fidelity(file) if row.cache != EXACT] for file in files]
-    panels = list(dict.fromkeys((row.task, row.length) for own in rows for row in own))
+def fidelity_plot(files: list[ResultFile]) -> Plot | None:
+    """Plots KL against bits, with a panel for each task and length and a colour for each file."""
+    series = []
+    for file in files:
+        if rows := [row for row in summary.fidelity(file) if row.cache != EXACT]:
+            series.append((file, rows))
+    panels = list(dict.fromkeys((row.task, row.length) for _, rows in series for row in rows))
     if not panels:
         return None
     with matplotlib.rc_context(_STYLE):
         figure, all_axes = _panels(len(panels), columns=2, size=(4.6, 3.6), sharey=True)
-        shown = [(file, own) for file, own in zip(files, rows, strict=True) if own]
         legend = {}
         for axes, (task, length) in zip(all_axes, panels, strict=True):
-            names: dict[str, list[float]] = {}
-            for index, (file, own) in enumerate(shown):
-                points = [row for row in own if (row.task, row.length) == (task, length)]
+            bits_by_cache: dict[str, list[float]] = {}
+            for index, (file, rows) in enumerate(series):
+                points = [row for row in rows if (row.task, row.length) == (task, length)]
                 legend[index] = _draw_fidelity(axes, points, index)
                 for row in points:
-                    names.setdefault(label(row.cache, file.header.engine), []).append(row.bits)
+                    name = cache_label(row.cache, file.header.engine)
+                    bits_by_cache.setdefault(name, []).append(row.bits)
             top = axes.secondary_xaxis("top")
-            top.set_xticks([np.mean(bits) for bits in names.values()], list(names))
+            top.set_xticks([np.mean(bits) for bits in bits_by_cache.values()], list(bits_by_cache))
             top.spines["top"].set_visible(False)
             axes.set(title=f"{task}, {length:,} tokens", xlabel="bits per element, all counted")
             axes.margins(x=0.12)
@@ -71,22 +74,27 @@ def fidelity_plot(files: list[Results]) -> Plot | None:
             axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
             axes.yaxis.set_minor_locator(NullLocator())
             axes.grid(axis="y", alpha=0.25)
-        means = [max(row.kl.mean, _SMALLEST_KL) for _, own in shown for row in own]
+        means = [max(row.kl.mean, _SMALLEST_KL) for _, rows in series for row in rows]
         all_axes[0].set_ylim(min(means) / 2.5, max(means) * 2.5)
         figure.supylabel("KL from the exact cache (lower is better)", fontsize=9)
-        titles = [_short_name(file) for file, _ in shown]
+        titles = [_short_name(file) for file, _ in series]
         figure.legend(legend.values(), titles, loc="outside lower center", ncols=3)
         description = "KL against bits, with 95% intervals. Each dashed line is FP8's level."
         return _finish(figure, "fidelity", description)
 
 
-def _short_name(file: Results) -> str:
+def _short_name(file: ResultFile) -> str:
     name = Path(file.header.model).name[:40]
     return name if file.header.engine == "transformers" else f"{name} (vLLM)"
 
 
-def _draw_fidelity(axes: Any, rows: list[summary.Fidelity], index: int) -> Any:
-    colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
+def _colour_and_marker(index: int) -> tuple[str, str]:
+    return _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
+
+
+def _draw_fidelity(axes: Any, rows: list[summary.FidelitySummary], index: int) -> Any:
+    """Draws one file's points, and returns the line through its presets for the legend."""
+    colour, marker = _colour_and_marker(index)
     axes.set_yscale("log")
     rows = sorted(rows, key=lambda row: row.bits)
     for row in rows:
@@ -94,12 +102,12 @@ def _draw_fidelity(axes: Any, rows: list[summary.Fidelity], index: int) -> Any:
         axes.plot(row.bits, max(row.kl.mean, _SMALLEST_KL), marker, color=colour)
         if row.cache == FP8:
             axes.axhline(row.kl.mean, color=colour, linestyle="--", linewidth=0.8)
-    ours = [row for row in rows if row.cache.startswith("tq")]
-    bits, kl = [row.bits for row in ours], [row.kl.mean for row in ours]
+    presets = [row for row in rows if row.cache.startswith("tq")]
+    bits, kl = [row.bits for row in presets], [row.kl.mean for row in presets]
     return axes.plot(bits, kl, marker=marker, color=colour)[0]
 
 
-def _needles(results: Results) -> Iterator[Plot]:
+def _needles(results: ResultFile) -> Iterator[Plot]:
     if not (grids := summary.needle_grid(results)):
         return
     lengths = sorted({length for grid in grids.values() for length, _ in grid})
@@ -113,19 +121,20 @@ def _needles(results: Results) -> Iterator[Plot]:
         axes.pcolormesh(shares, vmin=-20, vmax=120, cmap="RdYlBu", edgecolors="white")
         for (row, column), share in np.ndenumerate(shares):
             if not np.isnan(share):
-                place = column + 0.5, row + 0.5
-                axes.text(*place, f"{share:.0f}", ha="center", va="center", size=8)
-        axes.set_xticks(np.arange(len(lengths)) + 0.5, map(_tokens, lengths))
+                axes.text(column + 0.5, row + 0.5, f"{share:.0f}", ha="center", va="center", size=8)
+        axes.set_xticks(np.arange(len(lengths)) + 0.5, map(_length_label, lengths))
         axes.set_yticks(np.arange(len(depths)) + 0.5, [f"{depth:.0%}" for depth in depths])
-        axes.set(title=label(cache, results.header.engine), xlabel="tokens", ylim=(len(depths), 0))
+        axes.set(
+            title=cache_label(cache, results.header.engine), xlabel="tokens", ylim=(len(depths), 0)
+        )
         axes.spines[:].set_visible(False)
         axes.tick_params(length=0)
     all_axes[0].set_ylabel("depth")
     yield _finish(figure, "needles", "Needles found, in percent, by length and depth.")
 
 
-def _speed(results: Results) -> Iterator[Plot]:
-    if not (loads := [load for load in summary.loads(results) if load.status == "ok"]):
+def _speed(results: ResultFile) -> Iterator[Plot]:
+    if not (cases := [case for case in summary.serving(results) if case.status == "ok"]):
         return
     measures = {
         "output tokens/s": "output_tokens_per_second",
@@ -133,24 +142,23 @@ def _speed(results: Results) -> Iterator[Plot]:
         "ms per token": "per_token_ms",
     }
     figure, all_axes = _panels(len(measures), columns=3, size=(3.1, 3))
-    caches, contexts = ({getattr(x, key): 0 for x in loads} for key in ("cache", "context"))
+    caches = list(dict.fromkeys(case.cache for case in cases))
+    contexts = list(dict.fromkeys(case.context for case in cases))
     for axes, (title, field) in zip(all_axes, measures.items(), strict=True):
-        for cache, colour, marker in zip(
-            caches, *map(itertools.cycle, (_COLOURS, _MARKERS)), strict=False
-        ):
-            own = [load for load in loads if load.cache == cache]
-            points = [load.context for load in own], [getattr(load, field) for load in own]
-            axes.plot(*points, marker=marker, color=colour)
+        for index, cache in enumerate(caches):
+            colour, marker = _colour_and_marker(index)
+            points = {case.context: getattr(case, field) for case in cases if case.cache == cache}
+            axes.plot(list(points), list(points.values()), marker=marker, color=colour)
         axes.set(title=title, xlabel="tokens in a prompt", xscale="log")
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        axes.set_xticks(list(contexts), map(_tokens, contexts))
+        axes.set_xticks(contexts, map(_length_label, contexts))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.grid(axis="y", alpha=0.25)
     figure.legend(all_axes[0].lines, caches, loc="outside lower center", ncols=5)
     yield _finish(figure, "speed", "Speed against context. Failed cases are in the tables only.")
 
 
-def _tokens(count: int) -> str:
+def _length_label(count: int) -> str:
     return f"{count}" if count % 1024 else f"{count // 1024}k"
 
 
@@ -158,7 +166,7 @@ def _panels(
     count: int, columns: int, size: tuple[float, float], sharey: bool = False
 ) -> tuple[Figure, list[Any]]:
     columns = min(columns, count)
-    rows = -(-count // columns)
+    rows = math.ceil(count / columns)
     figure = Figure(figsize=(size[0] * columns, size[1] * rows))
     grid = list(figure.subplots(rows, columns, squeeze=False, sharey=sharey).flat)
     for unused in grid[count:]:

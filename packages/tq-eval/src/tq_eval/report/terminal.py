@@ -1,9 +1,10 @@
-"""Tables on standard output; progress and notes on standard error."""
+"""Prints every command's tables to standard output, and progress and notes to standard error."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import rich.box
+import rich.progress
 import rich.table
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -12,17 +13,14 @@ from rich.text import Text
 
 MISSING = "-"
 
-_COMPACT: dict[str, Any] = {
-    "box": rich.box.SIMPLE_HEAD,
-    "padding": (0, 1, 0, 0),
-    "show_edge": False,
-    "title_justify": "left",
-}
 _stderr = Console(stderr=True, highlight=False)
 
 
 class Table(NamedTuple):
-    """Plain text, for the terminal or a page. A cell's second line is a remark on its first."""
+    """Holds a table as plain text, for the terminal or the report's page.
+
+    A cell's second line, such as a confidence interval, is shown as a remark on its first.
+    """
 
     title: str
     headings: list[str]
@@ -30,33 +28,59 @@ class Table(NamedTuple):
     caption: str = ""
 
 
-def figure(value: object, style: str) -> str:
-    return MISSING if value is None else format(value, style)
+def format_optional(value: object, spec: str) -> str:
+    return MISSING if value is None else format(value, spec)
 
 
 def note(message: str) -> None:
     _stderr.print(Text(message), soft_wrap=True)
 
 
-def working(message: str) -> Status:
+def spinner(message: str) -> Status:
     return _stderr.status(message)
 
 
 def progress_bars() -> Progress:
-    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=_stderr, transient=not _stderr.is_terminal)
+    description, bar, *_ = Progress.get_default_columns()
+    return Progress(
+        description,
+        bar,
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=_stderr,
+        transient=not _stderr.is_terminal,
+    )
 
 
-def show(tables: Iterable[Table]) -> None:
+def track[T](items: Sequence[T], description: str) -> Iterable[T]:
+    """Yields the items while a progress bar counts them."""
+    return rich.progress.track(
+        items, description, console=_stderr, transient=not _stderr.is_terminal
+    )
+
+
+def print_line(text: str) -> None:
+    Console().print(Text(text))
+
+
+def print_tables(tables: Iterable[Table]) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
     for table in tables:
-        drawn = rich.table.Table(title=table.title, **_COMPACT)
-        for heading in table.headings:
-            drawn.add_column(heading, justify="right" if drawn.columns else "left", overflow="fold")
+        rendered = rich.table.Table(
+            title=table.title,
+            title_justify="left",
+            box=rich.box.SIMPLE_HEAD,
+            padding=(0, 1, 0, 0),
+            show_edge=False,
+        )
+        for index, heading in enumerate(table.headings):
+            rendered.add_column(heading, justify="left" if index == 0 else "right", overflow="fold")
         for row in table.rows:
-            drawn.add_row(*map(_cell, row))
-        console.print(drawn)
-        console.print(table.caption, style="dim", end="\n\n")
+            rendered.add_row(*map(_cell, row))
+        console.print(rendered)
+        if table.caption:
+            console.print(table.caption, style="dim")
+        console.print()
 
 
 def _cell(text: str) -> Text:

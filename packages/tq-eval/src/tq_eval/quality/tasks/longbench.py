@@ -1,4 +1,4 @@
-"""LongBench, from the hub or from its own JSON Lines files."""
+"""Makes LongBench's jobs, with data from the hub or from its own JSON Lines files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,32 +8,39 @@ import datasets
 
 from tq_eval.errors import UserError
 from tq_eval.files import numbered_lines, parse_json, read_utf8
-from tq_eval.tasks.job import Job, Material
-from tq_eval.tasks.suites import Rules, data_file, definitions, load_definition, suite_jobs
+from tq_eval.quality.tasks.job import EvalJob, TaskInputs
+from tq_eval.quality.tasks.suites import (
+    SuiteRules,
+    data_file,
+    definitions,
+    load_definition,
+    suite_jobs,
+)
 
 _WITHOUT_CHAT = {"trec", "triviaqa", "samsum", "lsht", "lcc", "repobench-p"}
-"""Few-shot and code tasks, for which LongBench uses no chat template."""
+"""LongBench uses no chat template for these few-shot and code tasks."""
 _FIELDS = {"input": str, "context": str, "answers": list}
 
 
 def members(name: str) -> list[str]:
+    """Returns the LongBench tasks that a task's or a suite's name stands for."""
     known = list(definitions("longbench"))
     if name in ("longbench", "longbench_e"):
         return [task for task in known if task.endswith("_e") == name.endswith("_e")]
     return [name] if name in known else []
 
 
-def jobs(name: str, material: Material, length: int, samples: int) -> Iterator[Job]:
-    """A prompt that is longer than `length` loses its middle."""
+def jobs(name: str, inputs: TaskInputs, length: int, samples: int) -> Iterator[EvalJob]:
+    """Yields a job for each question. A prompt that is longer than `length` loses its middle."""
     config = load_definition("longbench", name)
     subset = config["dataset_name"]
     if config["generation_kwargs"]["max_gen_toks"] > length // 2:
         raise UserError(f"{name} needs a longer --length than {length}")
-    if material.data:
-        documents = _read(data_file(material.data, f"{subset}.jsonl"), samples)
+    if inputs.data:
+        documents = _read(data_file(inputs.data, f"{subset}.jsonl"), samples)
         config["custom_dataset"] = lambda **_: {"test": datasets.Dataset.from_list(documents)}
-    chat = material.uses_chat and subset.removesuffix("_e") not in _WITHOUT_CHAT
-    return suite_jobs(config, Rules("score", chat, length), material, length, samples)
+    chat = inputs.uses_chat and subset.removesuffix("_e") not in _WITHOUT_CHAT
+    return suite_jobs(config, SuiteRules("score", chat, length), inputs, length, samples)
 
 
 def _read(path: Path, count: int) -> list[dict[str, Any]]:

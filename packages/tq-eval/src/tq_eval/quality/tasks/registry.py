@@ -1,40 +1,45 @@
-"""What `tq eval` can measure, by name."""
+"""Resolves the names that `--task` accepts, and makes their jobs."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from tq_eval.errors import UserError
-from tq_eval.requirements import require
-from tq_eval.tasks import fidelity, needle
-from tq_eval.tasks.job import Job, Material
-
-__all__ = ["Job", "Material", "make_jobs"]
+from tq_eval.errors import UserError, require
+from tq_eval.quality.tasks import fidelity, needle
+from tq_eval.quality.tasks.job import EvalJob, TaskInputs
 
 MIN_LENGTH = 256
+
+
+class TaskDefinition(NamedTuple):
+    make_jobs: Callable[[TaskInputs, int, int], Iterator[EvalJob]]
+    """Takes the inputs, a length in tokens and a number of samples."""
+    default_lengths: list[int]
+    default_samples: int
+
+
 _BUILT_IN = {
-    "text": (fidelity.text_jobs, [2048]),
-    "recall": (fidelity.recall_jobs, [2048]),
-    "needle": (needle.jobs, [1024, 2048, 4096]),
+    "text": TaskDefinition(fidelity.text_jobs, [2048], 2),
+    "recall": TaskDefinition(fidelity.recall_jobs, [2048], 2),
+    "needle": TaskDefinition(needle.jobs, [1024, 2048, 4096], 2),
 }
+_SUITE_SAMPLES = 50
 
 
-class _Task(NamedTuple):
-    jobs: Callable[[Material, int, int], Iterator[Job]]
-    lengths: list[int]
-    samples: int
-
-
-def _resolve(name: str, limit: int) -> dict[str, _Task]:
+def _resolve(name: str, limit: int) -> dict[str, TaskDefinition]:
+    """Returns the task of this name, or all the tasks of the suite of this name."""
     if name in _BUILT_IN:
-        return {name: _Task(*_BUILT_IN[name], samples=2)}
+        return {name: _BUILT_IN[name]}
     if name.startswith(("ruler", "niah", "longbench")):
         require("lm_eval", "tasks")
-        from tq_eval.tasks import longbench, ruler
+        from tq_eval.quality.tasks import longbench, ruler
 
-        suite, lengths = (longbench, [limit]) if name.startswith("long") else (ruler, [4096])
+        suite, lengths = (longbench, [limit]) if name.startswith("longbench") else (ruler, [4096])
         if members := suite.members(name):
-            return {m: _Task(functools.partial(suite.jobs, m), lengths, 50) for m in members}
+            return {
+                task: TaskDefinition(functools.partial(suite.jobs, task), lengths, _SUITE_SAMPLES)
+                for task in members
+            }
     raise UserError(
         f"unknown task {name!r}; choose from {', '.join(_BUILT_IN)}, ruler, ruler_generated, "
         "longbench, or lm-eval's name for one of their tasks, such as niah_single_1"
@@ -42,17 +47,19 @@ def _resolve(name: str, limit: int) -> dict[str, _Task]:
 
 
 def make_jobs(
-    names: Sequence[str], material: Material, lengths: Sequence[int], samples: int | None
-) -> list[Job]:
-    """With no `lengths` or `samples`, each task takes its own defaults."""
-    if wrong := [length for length in lengths if not MIN_LENGTH <= length <= material.limit]:
+    names: Sequence[str], inputs: TaskInputs, lengths: Sequence[int], samples: int | None
+) -> list[EvalJob]:
+    """Returns the named tasks' jobs. Without `lengths` or `samples`, a task uses its defaults."""
+    if wrong := [length for length in lengths if not MIN_LENGTH <= length <= inputs.limit]:
         raise UserError(
-            f"--length must be from {MIN_LENGTH} to {material.limit} for this model, not {wrong[0]}"
+            f"--length must be from {MIN_LENGTH} to {inputs.limit} for this model, not {wrong[0]}"
         )
-    tasks = {key: task for name in names for key, task in _resolve(name, material.limit).items()}
-    return [
-        job
-        for task in tasks.values()
-        for length in sorted(set(lengths) or {min(n, material.limit) for n in task.lengths})
-        for job in task.jobs(material, length, samples or task.samples)
-    ]
+    tasks: dict[str, TaskDefinition] = {}
+    for name in names:
+        tasks |= _resolve(name, inputs.limit)
+    jobs: list[EvalJob] = []
+    for task in tasks.values():
+        task_lengths = lengths or [min(length, inputs.limit) for length in task.default_lengths]
+        for length in sorted(set(task_lengths)):
+            jobs += task.make_jobs(inputs, length, samples or task.default_samples)
+    return jobs

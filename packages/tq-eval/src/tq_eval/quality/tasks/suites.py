@@ -1,4 +1,4 @@
-"""lm-eval's tasks as jobs. The prompts, the generation limits and the metrics are its own."""
+"""Turns lm-eval's tasks into jobs, keeping their prompts, generation limits and metrics."""
 
 import contextlib
 import functools
@@ -12,17 +12,20 @@ import lm_eval.tasks
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from tq_eval.engines import Engine
+from tq_eval.engines.base import EvalEngine
 from tq_eval.errors import UserError
 from tq_eval.files import digest
 from tq_eval.harness import TurboQuantLM
-from tq_eval.prompts import render_chat
-from tq_eval.tasks.job import Job, Material, Outcome
+from tq_eval.inputs import render_chat
+from tq_eval.quality.tasks.job import EvalJob, Outcome, TaskInputs
 
 
 @functools.cache
 def definitions(suite: str) -> dict[str, Path]:
-    """The files of a suite's tasks, by name. lm-eval's own index reads ten thousand others too."""
+    """Returns the YAML file of each task in a suite.
+
+    lm-eval's own index is slow to build, because it reads the files of every other suite too.
+    """
     paths = sorted((Path(lm_eval.tasks.__file__).parent / suite).glob("*.yaml"))
     configs = {path: load_yaml(path, resolve_func=False) for path in paths}
     return {config["task"]: path for path, config in configs.items() if "group" not in config}
@@ -35,13 +38,13 @@ def load_definition(suite: str, name: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """lm-eval's generators print as they go, and draw progress bars over ours."""
+    """Silences lm-eval, whose messages and progress bars would overwrite those of `tq`."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         yield
 
 
-class Rules(NamedTuple):
+class SuiteRules(NamedTuple):
     """`metric` names one of the scores that a task returns. `max_tokens` includes the answer."""
 
     metric: str
@@ -50,8 +53,8 @@ class Rules(NamedTuple):
 
 
 def suite_jobs(
-    config: dict[str, Any], rules: Rules, material: Material, length: int, samples: int
-) -> Iterator[Job]:
+    config: dict[str, Any], rules: SuiteRules, inputs: TaskInputs, length: int, samples: int
+) -> Iterator[EvalJob]:
     try:
         with quietly():
             task = ConfigurableTask(config=config)
@@ -59,15 +62,15 @@ def suite_jobs(
                 limit=samples,
                 apply_chat_template=rules.chat,
                 fewshot_as_multiturn=True,
-                chat_template=functools.partial(render_chat, material.tokenizer),
+                chat_template=functools.partial(render_chat, inputs.tokenizer),
             )
     except OSError as error:
         raise UserError(
             f"cannot fetch the data of {config['task']} ({error}); with no network, use --data"
         ) from error
 
-    def run(request: Any, engine: Engine, _: list[int]) -> Iterator[Outcome]:
-        model = TurboQuantLM.on(engine, material.tokenizer, rules.max_tokens)
+    def run(request: Any, engine: EvalEngine, _: list[int]) -> Iterator[Outcome]:
+        model = TurboQuantLM.on(engine, inputs.tokenizer, rules.max_tokens)
         (answer,) = model.generate_until([request])
         score = task.process_results(request.doc, [answer])[rules.metric]
         expected = " | ".join(map(str, request.doc.get("outputs") or request.doc["answers"]))
@@ -75,11 +78,13 @@ def suite_jobs(
 
     for request in task.instances:
         name = digest((request.doc_id, request.args[0]))
-        yield Job(config["task"], length, rules.max_tokens, [name], functools.partial(run, request))
+        yield EvalJob(
+            config["task"], length, rules.max_tokens, [name], functools.partial(run, request)
+        )
 
 
 def data_file(folder: Path, name: str) -> Path:
-    """Archives of both suites unpack into a `data` folder."""
+    """Finds a file in `folder` or in `folder/data`, where both suites' archives unpack."""
     for path in folder / name, folder / "data" / name:
         if path.is_file():
             return path

@@ -1,0 +1,1 @@
+"""Stores measurements with their provenance, and summarizes them."""
