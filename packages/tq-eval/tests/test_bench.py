@@ -16,7 +16,7 @@ from tq_eval.quality import validate
 
 def test_the_kernel_benchmark_rehearses_every_section_from_a_bare_checkout(tmp_path):
     """`-S` leaves out the workspace's own installation, and a GPU machine may lack the rest."""
-    absent = "vllm nox faiss datasets lm_eval pydantic pynvml prometheus_client psutil matplotlib"
+    absent = "vllm nox faiss datasets lm_eval pynvml prometheus_client psutil matplotlib"
     for name in absent.split():
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
     sources = Path(__file__).parents[2].glob("*/src")

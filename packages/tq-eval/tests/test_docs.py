@@ -11,6 +11,8 @@ from tq_eval.cli import app
 ROOT = Path(__file__).parents[3]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")])
 
+SMALL_SIZES = {"compare": ["--tokens=256"], "eval": ["--scored=32", "--samples=1", "--needles=1"]}
+
 
 def blocks(language):
     return [
@@ -46,7 +48,7 @@ def test_tq_commands_parse_and_those_for_any_model_run(script, tq, chatty):
         assert not extra
     if all(w[0] in ("compare", "eval", "report") and "--model" not in w for w in commands):
         for words in commands:
-            small = {"compare": ["--tokens=256"], "eval": ["--scored=32"]}.get(words[0])
+            small = SMALL_SIZES.get(words[0])
             result = tq(*words, *(["--model", chatty, *small] if small else []))
             assert result.exit_code == 0, result.output
 

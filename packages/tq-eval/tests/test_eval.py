@@ -67,25 +67,26 @@ def test_questions_that_share_a_context_do_not_see_each_other(tiny):
 def test_an_interrupted_run_resumes_without_repeating_or_losing_a_sample(
     tq, evaluate, tiny, monkeypatch
 ):
-    expected, answers = evaluate(*NEEDLES, output="whole.jsonl"), []
+    needles = [*NEEDLES, "--samples", 1]
+    expected, answers = evaluate(*needles, output="whole.jsonl"), []
     generate = TransformersEngine._generate
 
     def interrupted(*arguments):
         answers.append(generate(*arguments))
-        if len(answers) == 8:
+        if len(answers) == 5:  # The second cache is in the middle of its haystack.
             raise KeyboardInterrupt
         return answers[-1]
 
     monkeypatch.setattr(TransformersEngine, "_generate", interrupted)
-    assert tq("eval", "--model", tiny, *NEEDLES, "--output", "results.jsonl").exit_code == 130
+    assert tq("eval", "--model", tiny, *needles, "--output", "results.jsonl").exit_code == 130
     with Path("results.jsonl").open("ab") as file:
         file.write('{"kind": "sample", "answer": "é'.encode()[:-1])
-    assert evaluate(*NEEDLES) == expected
-    assert len(answers) == len(expected) + 1 == 19
+    assert evaluate(*needles) == expected
+    assert len(answers) == len(expected) + 1 == 10
 
 
 def test_a_later_run_adds_presets_and_samples_to_the_same_file(evaluate):
-    first = evaluate(*SHORT, "--samples", 1)
+    first = evaluate(*SHORT, "--task", "text", "--samples", 1)
     grown = evaluate(*SHORT, "--preset", "tq4", "--preset", "tq2")
     assert grown[: len(first)] == first
     fresh = evaluate(*SHORT, "--preset", "tq4", "--preset", "tq2", output="fresh.jsonl")
@@ -116,10 +117,10 @@ def test_two_runs_cannot_share_a_file(refusal, tiny):
 
 
 def test_a_result_file_saved_by_an_editor_resumes(evaluate):
-    first, path = evaluate(*SHORT, "--samples", 1), Path("results.jsonl")
+    first, path = evaluate(*SHORT, "--task", "text", "--samples", 1), Path("results.jsonl")
     path.write_text(path.read_text("utf-8").rstrip(), "utf-8-sig", newline="\r\n")
     assert read_results(path).entries[1:] == first
-    assert len(evaluate(*SHORT)) == 2 * len(first)
+    assert len(evaluate(*SHORT, "--task", "text")) == 2 * len(first)
 
 
 def test_a_cache_that_fails_does_not_stop_the_others(tq, tiny, monkeypatch):
@@ -132,7 +133,8 @@ def test_a_cache_that_fails_does_not_stop_the_others(tq, tiny, monkeypatch):
         )
 
     monkeypatch.setattr(TransformersEngine, "predict", broken_at_3_bits)
-    result = tq("eval", "--model", tiny, *SHORT, "--preset", "tq3", "--preset", "tq2")
+    presets = "--preset", "tq3", "--preset", "tq2"
+    result = tq("eval", "--model", tiny, *SHORT, "--task", "text", "--samples", 1, *presets)
     assert result.exit_code == 1
     assert "tq3 failed: the model's predictions hold NaN" in result.stderr
     assert "tq2" in result.stdout

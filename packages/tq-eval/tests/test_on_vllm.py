@@ -14,7 +14,7 @@ pytest.importorskip("tq_vllm", reason="needs the vllm extra")
 
 MEMORY = 16 << 20
 SPY = """
-import sys
+import gc, sys
 from tq_eval.cli import app
 from tq_eval.engines.scheduler import SteppingScheduler
 
@@ -23,6 +23,8 @@ def schedule(self, *args, usual=SteppingScheduler.schedule, **kwargs):
     print(step.total_num_scheduled_tokens, file=steps, flush=True)
     return step
 
+# vLLM's full collections take seconds at each of the three starts.
+gc.collect = lambda generation=1, collect=gc.collect: collect(generation)
 steps, SteppingScheduler.schedule = open("steps", "w"), schedule
 app(sys.argv[1:])
 """

@@ -1,10 +1,10 @@
-"""The names of the caches, as the command line, result files and tables spell them."""
+"""Names the caches, as the command line, result files and tables spell them."""
 
 EXACT = "exact"
-"""The uncompressed cache, which is the reference for every other."""
+"""The uncompressed cache is the reference for every other."""
 FP8 = "fp8"
 VLLM_TURBOQUANT = "turboquant_4bit_nc"
-"""vLLM's built-in TurboQuant cache at 4 bits."""
+"""This is vLLM's built-in TurboQuant cache at 4 bits."""
 
 
 def simulated_caches(engine: str) -> list[str]:

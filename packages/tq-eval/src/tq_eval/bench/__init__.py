@@ -1,1 +1,1 @@
-"""The `tq bench` benchmarks. Each times TurboQuant and its rivals in the same run."""
+"""Each `tq bench` benchmark times TurboQuant and its rivals in the same run."""

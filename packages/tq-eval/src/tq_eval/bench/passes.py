@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -27,9 +28,9 @@ class AttendArguments(NamedTuple):
 
 def last_step(shape: Shape, lengths: Sequence[int], device: torch.device) -> AttendArguments:
     """Returns a step with one new token per request. Pages hold random codes and are not shared."""
-    page_counts = [-(-length // PAGE_TOKENS) for length in lengths]
+    page_counts = [math.ceil(length / PAGE_TOKENS) for length in lengths]
     # Allocate the pages for a batch of equal lengths, then deal them out by the real lengths.
-    mean_len = -(-sum(page_counts) // len(lengths)) * PAGE_TOKENS
+    mean_len = math.ceil(sum(page_counts) / len(lengths)) * PAGE_TOKENS
     problem = Problem(shape, [mean_len] * len(lengths), str(device), history=mean_len - 1)
     step = AttendArguments(*problem.last_step())
     rows = step.batch.page_table.flatten()[: sum(page_counts)].split(page_counts)

@@ -1,4 +1,4 @@
-"""The `tq` command. Each command imports its work only when it runs, so `--help` is quick."""
+"""Defines the `tq` command. Commands import their work as they run, so `--help` stays quick."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The `tq bench` commands."""
+"""Defines the `tq bench` commands."""
 
 from pathlib import Path
 from typing import Annotated

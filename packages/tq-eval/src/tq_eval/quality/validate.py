@@ -122,7 +122,7 @@ def ranking() -> Iterator[Check]:
         pairs = zip(
             true[:32, :2048], quantizer.inner_product(queries[:32], codes[:2048]), strict=True
         )
-        measured = sum(spearmanr(a.numpy(), b.numpy()).statistic for a, b in pairs) / 32
+        measured = sum(float(spearmanr(a.numpy(), b.numpy()).statistic) for a, b in pairs) / 32
         expected = 6 / math.pi * math.asin(0.5 / math.sqrt(1 + UNBIASED[bits]))
         yield _near(f"rank correlation over 2,048 keys, {bits} bits", measured, expected, 0.005)
 

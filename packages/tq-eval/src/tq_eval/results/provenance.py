@@ -1,6 +1,6 @@
 """Records the command, the hardware and the code behind a result.
 
-`tq bench kernels` imports this on machines without pydantic or NVML, so it needs only PyTorch.
+`tq bench kernels` runs on machines with few packages, so importing this needs only PyTorch.
 """
 
 import contextlib

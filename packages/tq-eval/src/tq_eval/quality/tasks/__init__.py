@@ -1,1 +1,1 @@
-"""The tasks of `tq eval`. Each one turns its inputs into jobs that any engine can run."""
+"""Each task of `tq eval` turns its inputs into jobs that any engine can run."""
