@@ -116,3 +116,4 @@ def tests_gpu(session: nox.Session) -> None:
     )
     for package, workers in ("tq-kernels", 8), ("tq-cache", 8), ("tq-vllm", 0):
         pytest(session, f"packages/{package}", workers=workers, TQ_TEST_GPU="1")
+    pytest(session, "packages/tq-eval/vllm_tests", workers=0, TQ_TEST_GPU="1")
