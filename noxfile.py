@@ -32,6 +32,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("lint-imports")
+    session.run("pytest", "--quiet", "tests/test_test_imports.py")
 
 
 @nox.session
@@ -78,7 +79,7 @@ def kernel_budget_oldest(session: nox.Session) -> None:
 @nox.session(name="tests-vllm")
 def tests_vllm(session: nox.Session) -> None:
     """The real vLLM engine and server, on the CPU."""
-    pytest(session, "packages/tq-vllm", TQ_VLLM_CPU="1")
+    pytest(session, "packages/tq-vllm", "packages/tq-eval/vllm_tests", TQ_VLLM_CPU="1")
 
 
 @nox.session(name="tests-cuda-path")
@@ -116,3 +117,4 @@ def tests_gpu(session: nox.Session) -> None:
     )
     for package, workers in ("tq-kernels", 8), ("tq-cache", 8), ("tq-vllm", 0):
         pytest(session, f"packages/{package}", workers=workers, TQ_TEST_GPU="1")
+    pytest(session, "packages/tq-eval/vllm_tests", workers=0, TQ_TEST_GPU="1")

@@ -8,10 +8,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tq_eval.engines import Setup, starter
+from tq_eval.engines.base import EngineSetup
 from tq_eval.engines.hf import TransformersEngine
+from tq_eval.engines.start import engine_starter
 from tq_eval.inputs import load_model, load_tokenizer, read_text
-from tq_eval.results import Header, read_results, resume
+from tq_eval.results.file import ResultHeader, read_results, resume
 
 SHORT = "--length", 256, "--scored", 32
 NEEDLES = "--task", "needle", "--length", 600, "--needles", 3, "--distractors", 2
@@ -55,7 +56,7 @@ def test_no_step_holds_both_context_and_question_and_predictions_are_decode_step
 
 def test_questions_that_share_a_context_do_not_see_each_other(tiny):
     context, questions = list(range(3, 250)), [[9, 8, 7], [50] * 40, [100, 4]]
-    with starter(Setup(tiny, "transformers", "float32", 512))("tq3") as engine:
+    with engine_starter(EngineSetup(tiny, "transformers", "float32", 512))("tq3") as engine:
         together = list(engine.answer(context, questions, 8))
         assert together == [next(engine.answer(context, [each], 8)) for each in questions]
         assert len(set(together)) == 3
@@ -66,25 +67,26 @@ def test_questions_that_share_a_context_do_not_see_each_other(tiny):
 def test_an_interrupted_run_resumes_without_repeating_or_losing_a_sample(
     tq, evaluate, tiny, monkeypatch
 ):
-    expected, answers = evaluate(*NEEDLES, output="whole.jsonl"), []
+    needles = [*NEEDLES, "--samples", 1]
+    expected, answers = evaluate(*needles, output="whole.jsonl"), []
     generate = TransformersEngine._generate
 
     def interrupted(*arguments):
         answers.append(generate(*arguments))
-        if len(answers) == 8:
+        if len(answers) == 5:  # The second cache is in the middle of its haystack.
             raise KeyboardInterrupt
         return answers[-1]
 
     monkeypatch.setattr(TransformersEngine, "_generate", interrupted)
-    assert tq("eval", "--model", tiny, *NEEDLES, "--output", "results.jsonl").exit_code == 130
+    assert tq("eval", "--model", tiny, *needles, "--output", "results.jsonl").exit_code == 130
     with Path("results.jsonl").open("ab") as file:
         file.write('{"kind": "sample", "answer": "é'.encode()[:-1])
-    assert evaluate(*NEEDLES) == expected
-    assert len(answers) == len(expected) + 1 == 19
+    assert evaluate(*needles) == expected
+    assert len(answers) == len(expected) + 1 == 10
 
 
 def test_a_later_run_adds_presets_and_samples_to_the_same_file(evaluate):
-    first = evaluate(*SHORT, "--samples", 1)
+    first = evaluate(*SHORT, "--task", "text", "--samples", 1)
     grown = evaluate(*SHORT, "--preset", "tq4", "--preset", "tq2")
     assert grown[: len(first)] == first
     fresh = evaluate(*SHORT, "--preset", "tq4", "--preset", "tq2", output="fresh.jsonl")
@@ -110,15 +112,15 @@ def test_a_file_of_something_else_is_left_alone(refusal, tiny, contents):
 
 
 def test_two_runs_cannot_share_a_file(refusal, tiny):
-    with resume(Path("busy"), Header(model="m", engine="vllm", settings={})):
+    with resume(Path("busy"), ResultHeader(model="m", engine="vllm", settings={})):
         assert "another run" in refusal("eval", "--model", tiny, *SHORT, "--output", "busy")
 
 
 def test_a_result_file_saved_by_an_editor_resumes(evaluate):
-    first, path = evaluate(*SHORT, "--samples", 1), Path("results.jsonl")
+    first, path = evaluate(*SHORT, "--task", "text", "--samples", 1), Path("results.jsonl")
     path.write_text(path.read_text("utf-8").rstrip(), "utf-8-sig", newline="\r\n")
     assert read_results(path).entries[1:] == first
-    assert len(evaluate(*SHORT)) == 2 * len(first)
+    assert len(evaluate(*SHORT, "--task", "text")) == 2 * len(first)
 
 
 def test_a_cache_that_fails_does_not_stop_the_others(tq, tiny, monkeypatch):
@@ -126,10 +128,13 @@ def test_a_cache_that_fails_does_not_stop_the_others(tq, tiny, monkeypatch):
 
     def broken_at_3_bits(engine, *arguments):
         found = predict(engine, *arguments)
-        return found._replace(log_probs=found[0] * math.nan) if engine._cache == "tq3" else found
+        return (
+            found._replace(log_probs=found[0] * math.nan) if engine._cache_name == "tq3" else found
+        )
 
     monkeypatch.setattr(TransformersEngine, "predict", broken_at_3_bits)
-    result = tq("eval", "--model", tiny, *SHORT, "--preset", "tq3", "--preset", "tq2")
+    presets = "--preset", "tq3", "--preset", "tq2"
+    result = tq("eval", "--model", tiny, *SHORT, "--task", "text", "--samples", 1, *presets)
     assert result.exit_code == 1
     assert "tq3 failed: the model's predictions hold NaN" in result.stderr
     assert "tq2" in result.stdout

@@ -1,1 +1,1 @@
-"""`tq bench`: speed beside the fastest rival, in one run."""
+"""Each `tq bench` benchmark times TurboQuant and its rivals in the same run."""

@@ -1,1 +1,0 @@
-"""What a model's KV cache takes in vLLM, worked out from its config."""
