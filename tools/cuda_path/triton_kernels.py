@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import triton.language as tl
 from triton.language import core
@@ -55,7 +56,8 @@ def _interpreted_language() -> Iterator[None]:
 
 
 def _interpret(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    with _interpreted_language():
+    # A GPU overflows silently, and vLLM's warm-up runs on whatever its dummy blocks hold.
+    with _interpreted_language(), np.errstate(all="ignore"):
         function = _interpretable(kernel.fn)
         interpreter.GridExecutor(function, kernel.arg_names, grid)(*args, **kwargs)
 

@@ -8,8 +8,8 @@ import torch
 
 from tq_cache.hf.routing import cache_keyword
 from tq_eval.cache_names import FP8
+from tq_eval.caches import make_cache
 from tq_eval.cli.options import DEFAULT_MODEL
-from tq_eval.engines.caches import make_cache
 from tq_eval.inputs import load_model, read_text
 from tq_eval.quality.divergence import divergences
 

@@ -41,7 +41,7 @@ def test_a_bug_keeps_its_traceback(tq, tiny, monkeypatch):
 
 
 def test_a_bug_in_one_cache_is_shown_with_its_traceback(tq, tiny, monkeypatch):
-    monkeypatch.setattr("tq_eval.engines.caches._Fp8Cache.update", lambda *_, **__: our_bug())
+    monkeypatch.setattr("tq_eval.caches._Fp8Cache.update", lambda *_, **__: our_bug())
     result = tq("eval", "--model", tiny, "--task", "text", "--length", 256, "--scored", 32)
     assert result.exit_code == 1
     assert "in our_bug" in result.stderr

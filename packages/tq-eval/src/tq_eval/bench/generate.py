@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tq_eval.cache_names import EXACT
+from tq_eval.caches import make_cache
 from tq_eval.engines.base import PREFILL_CHUNK
-from tq_eval.engines.caches import make_cache
 from tq_eval.engines.decoding import Decoder
 from tq_eval.errors import UserError
 from tq_eval.inputs import context_limit, load_model

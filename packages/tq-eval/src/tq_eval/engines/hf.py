@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tq_eval.caches import held_bytes, make_cache
 from tq_eval.engines.base import Predictions, step_size
-from tq_eval.engines.caches import held_bytes, make_cache
 from tq_eval.engines.decoding import Decoder
 
 StepCallback = Callable[[int], object]

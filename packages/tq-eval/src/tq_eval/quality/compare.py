@@ -10,7 +10,7 @@ import torch
 
 from tq_cache import get_preset
 from tq_eval.cache_names import EXACT, FP8, cache_label
-from tq_eval.engines.caches import held_bytes
+from tq_eval.caches import held_bytes
 from tq_eval.engines.hf import StepCallback, TransformersEngine
 from tq_eval.errors import UserError
 from tq_eval.inputs import context_limit, load_model, read_text
