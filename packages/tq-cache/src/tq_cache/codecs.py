@@ -1,5 +1,6 @@
 """From a profile and a preset to each layer's codecs."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -8,17 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from tq_cache.allocation import allocate_bits
+from tq_cache.codec_cache import LayerSide, cached_codecs
 from tq_cache.errors import UsageError
 from tq_cache.presets import Preset
 from tq_cache.profile import LayerStatistics, Profile
 from tq_core import Codec, Segment, ShapedCodec, Statistics, fit_codec
 from tq_core.baselines import GroupCodec, ProdCodec
 from tq_kernels import LayerCache, PageLayout
-from tq_kernels.layout import WIDTH_MULTIPLE
+from tq_kernels.layout import FIELDS, WIDTH_MULTIPLE
 
 _KEYS, _VALUES = range(2)
-_Side = tuple[int, int]
-"""A layer's number, and keys or values."""
 
 
 class LayerCodecs(NamedTuple):
@@ -56,12 +56,14 @@ def fit_codecs(
     latent: bool = False,
     shard: Mapping[int, slice] | None = None,
     sliding: Collection[int] = (),
+    use_disk: bool = False,
 ) -> dict[int, LayerCodecs]:
     """By layer number, on the CPU, without the skipped layers.
 
     `latent` says that the profile is of MLA, where the RoPE key counts as the keys and the latent
     as the values. `shard` names the layers to fit, with their heads; bits are still shared out over
     the whole model. The `sliding` layers hold fewer tokens, so they trade no bits with the others.
+    With `use_disk`, a tq preset's codecs are kept in the cache folder for the next start.
     Raises `ValueError` for a head size that pages cannot hold, or a skipped layer with no cache.
     """
     if missing := set(preset.skip_layers) - profile.layers.keys():
@@ -80,14 +82,41 @@ def fit_codecs(
         raise UsageError("every layer is skipped, which leaves nothing to compress")
     for keys, values in layers.values():
         check_head_sizes(keys.mean.shape[1], values.mean.shape[1])
+    if shard is None:
+        shard = dict.fromkeys(layers, slice(None))
+    heads = {number: shard[number] for number in layers if number in shard}
+    fit = functools.partial(_fit_sides, layers, preset, latent, heads, sliding)
+    if use_disk and preset.method == "shaped":
+        widths = preset.bits, preset.key_bits, preset.value_bits
+        ranges = [(number, own.start, own.stop) for number, own in heads.items()]
+        fitted = cached_codecs(
+            profile, [widths, list(layers), latent, ranges, sorted(sliding)], fit
+        )
+    else:
+        fitted = fit()
+
+    def layer_codecs(number: int) -> LayerCodecs:
+        keys, values = fitted[number, _KEYS], fitted[number, _VALUES]
+        return LayerCodecs(ShapedCodec.join([values, keys]) if latent else keys, values, latent)
+
+    return {number: layer_codecs(number) for number in heads}
+
+
+def _fit_sides(
+    layers: Mapping[int, LayerStatistics],
+    preset: Preset,
+    latent: bool,
+    heads: Mapping[int, slice],
+    sliding: Collection[int],
+) -> dict[LayerSide, Any]:
+    """Shares the bits out over all `layers`, and fits the keys and values of `heads`."""
     sides = {(n, side): layer[side] for n, layer in layers.items() for side in (_KEYS, _VALUES)}
-    bits: dict[_Side, int] = {}
+    bits: dict[LayerSide, int] = {}
     for slides in (False, True) if preset.method == "shaped" else ():
         alike = {name: side for name, side in sides.items() if (name[0] in sliding) == slides}
         bits |= _shaped_bits(alike, preset, latent)
-    heads = dict.fromkeys(layers, slice(None)) if shard is None else shard
 
-    def fit(number: int, side: int) -> Any:
+    def fit(number: int, side: int) -> Codec:
         statistics = Statistics(*(x[heads[number]] for x in vars(sides[number, side]).values()))
         dim, seed = statistics.mean.shape[1], 2 * number + side
         if preset.method == "shaped":
@@ -98,11 +127,7 @@ def fit_codecs(
             return ProdCodec.fit(statistics, [Segment(dim, 3)], seed)
         return GroupCodec.fit(statistics, bits=2, group_size=32)
 
-    def fit_layer(number: int) -> LayerCodecs:
-        keys, values = fit(number, _KEYS), fit(number, _VALUES)
-        return LayerCodecs(ShapedCodec.join([values, keys]) if latent else keys, values, latent)
-
-    return {number: fit_layer(number) for number in layers if number in heads}
+    return {(number, side): fit(number, side) for number, side in sides if number in heads}
 
 
 def check_head_sizes(key_dim: int, value_dim: int) -> None:
@@ -123,10 +148,15 @@ def _latent_sides(layer: LayerStatistics) -> LayerStatistics:
     )
 
 
-def _shaped_bits(sides: dict[_Side, Statistics], preset: Preset, latent: bool) -> dict[_Side, int]:
+def _shaped_bits(
+    sides: dict[LayerSide, Statistics], preset: Preset, latent: bool
+) -> dict[LayerSide, int]:
     fixed = preset.key_bits, preset.value_bits
     bits = {name: given for name in sides if (given := fixed[name[1]])}
     free = [name for name in sides if name not in bits]
+    if preset.bits == max(FIELDS):
+        # There is nothing to share out, and the costs would take two eigendecompositions a head.
+        return bits | dict.fromkeys(free, max(FIELDS))
     costs = [sides[name].cost() for name in free]
     sizes = [sides[name].mean.numel() for name in free]
     # Softmax exponentiates a key's error. At one bit that costs far more than its square predicts.

@@ -8,7 +8,7 @@ import torch
 from tq_cache.errors import UsageError
 from tq_cache.identity import Identity
 from tq_core import Statistics
-from tq_core.storage import FileFormat, StrPath
+from tq_core.storage import FileFormat, StrPath, checksum
 
 
 class ProfileError(UsageError):
@@ -33,6 +33,10 @@ class Profile:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._tensors().values())
+
+    def digest(self) -> str:
+        """Changes with any of the statistics."""
+        return checksum("", self._tensors())
 
     def save(self, path: StrPath) -> None:
         """Readers see the old file or the new one, never a part."""

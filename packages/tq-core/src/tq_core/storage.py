@@ -39,7 +39,7 @@ class FileFormat:
             "format": f"turboquant-{self.kind}",
             "version": str(self.version),
             "header": text,
-            "sha256": _checksum(text, dense),
+            "sha256": checksum(text, dense),
         }
         write_file(path, safetensors.torch.save(dense, metadata))
 
@@ -64,7 +64,7 @@ class FileFormat:
                 f"{path} has format version {metadata.get('version')}, and this release reads "
                 f"{self.version}. Upgrade TurboQuant."
             )
-        if metadata.get("sha256") != _checksum(metadata.get("header", ""), tensors):
+        if metadata.get("sha256") != checksum(metadata.get("header", ""), tensors):
             raise self.error(f"{path} is damaged: its checksum does not match")
         return json.loads(metadata["header"]), tensors
 
@@ -80,7 +80,8 @@ def _declared_format(path: StrPath) -> str | None:
         return None
 
 
-def _checksum(header: str, tensors: Mapping[str, torch.Tensor]) -> str:
+def checksum(header: str, tensors: Mapping[str, torch.Tensor]) -> str:
+    """The SHA-256 of `header` and of the CPU tensors' names, shapes, dtypes and bytes."""
     digest = hashlib.sha256(header.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {list(tensor.shape)} {tensor.dtype}".encode())

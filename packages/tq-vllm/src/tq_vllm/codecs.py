@@ -18,7 +18,7 @@ def fit_rank_codecs(
     """Returns CPU codecs for this rank's heads of the layers that have a cache of their own."""
     shard = {n: _rank_heads(layer) for n, layer in layers.items() if layer.source is None}
     sliding = ranks.union(n for n, layer in layers.items() if layer.scoring.sliding_window)
-    return fit_codecs(profile, preset, latent, shard, sliding)
+    return fit_codecs(profile, preset, latent, shard, sliding, use_disk=True)
 
 
 def refit_in_place(codecs: LayerCodecs, profile: Profile, preset: Preset, layer: Layer) -> None:

@@ -101,7 +101,7 @@ def prepare(
             check_device(device)
         sliding = {layer.source for layer in record.layers if layer.sliding_window}
         latent = record.layers[0].expansion is not None
-        fitted = fit_codecs(profile, preset, latent, sliding=sliding)
+        fitted = fit_codecs(profile, preset, latent, sliding=sliding, use_disk=True)
         record.codecs[profile, preset] = {n: codecs.to(devices[n]) for n, codecs in fitted.items()}
     return record.layers, profile, record.codecs[profile, preset]
 
