@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from tq_cache.capture import Measurement, Recorder, weigh
 from tq_cache.identity import Identity
@@ -78,9 +79,11 @@ def cached_profile(
             stack.enter_context(_locked(path))
         if profile := team.share(_load(path, identity) if team.leads else None):
             return profile, f"read from {path}"
-        recorder = Recorder()
+        recorder, passages = Recorder(), list(zip(*sample, strict=True))
+        if team.leads:
+            passages = tqdm(passages, "Calibrating TurboQuant", unit="passage")
         with torch.no_grad(), _WideLinear() if device.type == "cpu" else contextlib.nullcontext():
-            for ids, positions in zip(*sample, strict=True):
+            for ids, positions in passages:
                 run(ids, positions, recorder)
         profile = Profile(identity, weigh(team.merge(recorder.measurements(len(sample.ids)))))
         return profile, team.share(_save(path, profile) if team.leads else None)

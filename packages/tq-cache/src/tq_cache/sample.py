@@ -6,17 +6,18 @@ copies are handed the first one's attention output. Their hidden states stay equ
 own RoPE, whatever its kind, spreads the second copy's queries and keys over the whole range.
 """
 
+import math
 from collections.abc import Callable
-from importlib.resources import files
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from tq_cache.errors import UsageError
+from tq_cache.text import CalibrationText, excerpts
 
-TOKENS = 2048
 PASSAGE_TOKENS = 1024
+_RANDOM_TOKENS = 2048
 _QUOTE_TOKENS = 16
 
 Encoder = Callable[[str], list[int]]
@@ -34,29 +35,29 @@ def calibration_sample(
     vocab_size: int,
     max_positions: int,
     unscaled_positions: int | None = None,
+    text: CalibrationText | None = None,
 ) -> Sample:
-    """The bundled text through `encode`; without an encoder, seeded random tokens.
+    """`text`, by default the bundled one, through `encode`; without an encoder, random tokens.
 
     A pass takes a passage's two copies. Some RoPE scaling applies only to sequences longer than
-    `unscaled_positions`; half of the passages stay below.
+    `unscaled_positions`; every other passage stays below.
     """
-    random = np.random.RandomState(0)
+    random, text = np.random.RandomState(0), text or CalibrationText()
     shorter_range = min(max_positions, unscaled_positions or max_positions)
     length = max(_QUOTE_TOKENS, min(PASSAGE_TOKENS, shorter_range))
-    shape = TOKENS // length, length * 3 // 4
+    unquoted = length * 3 // 4
     if encode:
-        text = encode(files("tq_cache").joinpath("calibration.txt").read_text(encoding="utf-8"))
-        opening = encode("")[:1]
-        if not text or max(text) >= vocab_size:
-            raise UsageError(f"the tokenizer does not fit the model's vocabulary of {vocab_size}")
-        ids = np.resize(text, shape)
-        ids[:, : len(opening)] = opening
+        ids = _text_passages(text, encode, vocab_size, length, unquoted)
+    elif text.own:
+        raise UsageError(
+            "calibrating on your own text needs the model's tokenizer, and there is none"
+        )
     else:
-        ids = random.randint(vocab_size, size=shape)
+        ids = random.randint(vocab_size, size=(_RANDOM_TOKENS // length, unquoted))
     # Passages end in quotations of themselves, which wake the heads that recall distant tokens.
-    starts = random.randint(shape[1], size=(len(ids), length // _QUOTE_TOKENS + 1, 1))
-    quoted = (starts + np.arange(_QUOTE_TOKENS)).reshape(len(ids), -1)[:, : length - shape[1]]
-    ids = np.concatenate([ids, np.take_along_axis(ids, quoted % shape[1], 1)], 1)
+    starts = random.randint(unquoted, size=(len(ids), length // _QUOTE_TOKENS + 1, 1))
+    quoted = (starts + np.arange(_QUOTE_TOKENS)).reshape(len(ids), -1)[:, : length - unquoted]
+    ids = np.concatenate([ids, np.take_along_axis(ids, quoted % unquoted, 1)], 1)
     true = np.broadcast_to(np.arange(length) % max_positions, ids.shape)
     spread = random.randint(max_positions, size=ids.shape)
     if shorter_range < max_positions:
@@ -64,3 +65,33 @@ def calibration_sample(
         spread[::2] %= shorter_range - 1
     positions = np.stack([true, spread], 1)
     return Sample(torch.from_numpy(np.stack([ids, ids], 1)), torch.from_numpy(positions))
+
+
+def _text_passages(
+    text: CalibrationText, encode: Encoder, vocab_size: int, length: int, unquoted: int
+) -> np.ndarray:
+    """Returns the first `unquoted` tokens of each passage of `length`.
+
+    The user's text adds at most as many passages as the bundled files fill. A text that falls short
+    of its last passage starts again.
+    """
+
+    def tokens_of(part: str) -> list[int]:
+        tokens = encode(part)
+        if not tokens or max(tokens) >= vocab_size:
+            raise UsageError(f"the tokenizer does not fit the model's vocabulary of {vocab_size}")
+        return tokens
+
+    passages = np.concatenate(
+        [
+            np.resize(tokens_of(part), (tokens // length, unquoted))
+            for part, tokens in text.bundled()
+        ]
+    )
+    if text.own:
+        own = np.concatenate(excerpts(tokens_of(text.own), passages.size))
+        count = math.ceil(len(own) / unquoted)
+        passages = np.concatenate([passages, np.resize(own, (count, unquoted))])
+    opening = encode("")[:1]
+    passages[:, : len(opening)] = opening
+    return passages

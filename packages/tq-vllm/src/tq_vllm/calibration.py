@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -24,10 +25,19 @@ from tq_cache.calibration import cached_profile
 from tq_cache.capture import Recorder, Site, output_projection
 from tq_cache.identity import Identity
 from tq_cache.sample import calibration_sample
+from tq_cache.text import CalibrationText
 from tq_core.precision import without_autocast
 from tq_vllm.layers import Layer
 from tq_vllm.memory import recurrent_layers
 from tq_vllm.ranks import Ranks
+
+_TEXT_KEY = "turboquant_text"
+"""The key of vLLM's additional config under which the user's text reaches every worker."""
+
+
+def text_flags(text: str) -> list[str]:
+    """Returns the flags with which an engine calibrates on `text` beside the bundled one."""
+    return [f"--additional-config.{_TEXT_KEY}={json.dumps(text)}"]
 
 
 @contextlib.contextmanager
@@ -69,13 +79,15 @@ def find_profile(
         return Profile.load(path, identity), f"read from {path}"
     model_config = runner.model_config
     tokenizer = cached_tokenizer_from_config(model_config)
+    text = CalibrationText.of(runner.vllm_config.additional_config.get(_TEXT_KEY))
     sample = calibration_sample(
         None if tokenizer is None else tokenizer.encode,
         model_config.get_vocab_size(),
         model_config.max_model_len,
+        text=text,
     )
     run = functools.partial(_run, runner, layers)
-    return cached_profile(identity, sample, run, runner.device, ranks)
+    return cached_profile(text.recorded_in(identity), sample, run, runner.device, ranks)
 
 
 def _run(

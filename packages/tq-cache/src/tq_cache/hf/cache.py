@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import logging
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 
+from tq_cache.errors import UsageError
 from tq_cache.hf.calibration import calibrated_positions, model_record, prepare
 from tq_cache.hf.contents import Contents
 from tq_cache.hf.generation import keep_cache_when_rope_switches
@@ -19,17 +21,21 @@ from tq_cache.hf.routing import Attend, Inputs, RoutedCache, install, watch_own_
 from tq_cache.hf.saving import SavedCache, write_cache
 from tq_cache.hf.step import Step
 from tq_cache.hf.survey import Attention, find_decoder, layer_devices
-from tq_cache.presets import get_preset
+from tq_cache.presets import Preset, get_preset
 from tq_cache.rope import rope_parameters
+from tq_cache.text import CalibrationText, own_text_digest
 from tq_core.storage import StrPath
+
+logger = logging.getLogger(__name__)
 
 
 class TurboQuantCache(Cache, RoutedCache):
     """A compressed KV cache for `model`, to pass to it in place of a `DynamicCache`.
 
-    The first cache of a model calibrates it, unless `profile` names a saved profile. `tokenizer`
-    is needed only if there is none at the model's `name_or_path`. `options` replace the preset's
-    settings: `key_bits`, `value_bits`, `window`, `sinks` and `skip_layers`.
+    The first cache of a model calibrates it, unless `profile` names a saved profile. `text` is a
+    sample of your own inputs, to calibrate on beside the bundled text. `tokenizer` is needed only
+    if there is none at the model's `name_or_path`. `options` replace the preset's settings:
+    `key_bits`, `value_bits`, `window`, `sinks` and `skip_layers`.
     Raises `ValueError` for an unsupported model.
     """
 
@@ -39,14 +45,29 @@ class TurboQuantCache(Cache, RoutedCache):
         preset: str = "tq4",
         *,
         profile: StrPath | None = None,
+        text: str | None = None,
         tokenizer: Any = None,
         **options: Any,
     ) -> None:
-        self.preset, decoder = get_preset(preset, **options), find_decoder(model)
+        self._start(
+            model, get_preset(preset, **options), profile, CalibrationText.of(text), tokenizer
+        )
+
+    def _start(
+        self,
+        model: PreTrainedModel,
+        preset: Preset,
+        profile: StrPath | None,
+        text: CalibrationText,
+        tokenizer: Any,
+    ) -> None:
+        self.preset, self._text, decoder = preset, text, find_decoder(model)
         self._tokenizer = model.name_or_path if tokenizer is None else tokenizer
         attention, self.profile, self._codecs = prepare(
-            decoder, self.preset, profile, self._tokenizer
+            decoder, self.preset, profile, self._tokenizer, text
         )
+        if text.own and text.own_digest != own_text_digest(self.profile.identity):
+            raise UsageError(f"{profile} was not calibrated on this text; omit profile= or text=")
         self._bind(model, attention)
         self._windows = {layer.source: layer.sliding_window for layer in attention}
         self._usual_layers = DynamicCache(config=decoder.config).layers
@@ -70,16 +91,21 @@ class TurboQuantCache(Cache, RoutedCache):
         model: PreTrainedModel,
         *,
         profile: StrPath | None = None,
+        text: str | None = None,
         tokenizer: Any = None,
     ) -> "TurboQuantCache":
-        """A saved cache, on the model's devices. `profile` and `tokenizer` are as when it was made.
+        """A saved cache, on the model's devices. The keyword arguments are as when it was made.
 
         Raises `ValueError` if the file is damaged, or was made with another model or profile.
         """
         saved, decoder = SavedCache.read(path), find_decoder(model)
         saved.check_model(model_record(decoder).identity)
-        name, options = saved.header["preset"], saved.header["options"]
-        cache = cls(model, name, profile=profile, tokenizer=tokenizer, **options)
+        calibration_text = CalibrationText.of(text).with_bundled_files_of(saved.identity)
+        if profile is None:
+            saved.check_text(calibration_text)
+        preset = get_preset(saved.header["preset"], **saved.header["options"])
+        cache = cls.__new__(cls)
+        cache._start(model, preset, profile, calibration_text, tokenizer)
         cache._cover_positions(decoder, calibrated_positions(saved.identity))
         saved.check_codecs(cache._codecs)
         saved.restore(cache._contents, layer_devices(decoder, cache._attention, len(cache.layers)))
@@ -156,7 +182,15 @@ class TurboQuantCache(Cache, RoutedCache):
         covered = calibrated_positions(self.profile.identity)
         if positions <= covered or not rope_parameters(decoder.config):
             return
-        _, profile, codecs = prepare(decoder, self.preset, None, self._tokenizer, positions)
+        if own_text_digest(self.profile.identity) and not self._text.own:
+            logger.warning(
+                "The cache has passed the %d positions of its profile, and is calibrated again "
+                "without your text. Pass text= beside profile= to keep it.",
+                covered,
+            )
+        _, profile, codecs = prepare(
+            decoder, self.preset, None, self._tokenizer, self._text, positions
+        )
         self._contents.is_spoiled = True
         for store in self._contents.stores.values():
             store.recode(codecs)

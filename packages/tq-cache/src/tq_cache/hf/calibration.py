@@ -24,6 +24,7 @@ from tq_cache.profile import Profile
 from tq_cache.rope import max_positions, unscaled_positions
 from tq_cache.sample import PASSAGE_TOKENS, Encoder, calibration_sample
 from tq_cache.store import saves_memory
+from tq_cache.text import CalibrationText
 from tq_core.precision import without_autocast
 from tq_core.storage import StrPath
 from tq_kernels import Scoring, check_device
@@ -75,6 +76,7 @@ def prepare(
     preset: Preset,
     path: StrPath | None,
     tokenizer: Any,
+    text: CalibrationText,
     positions: int = 0,
 ) -> tuple[list[Attention], Profile, dict[int, LayerCodecs]]:
     """The attention layers, the profile, and the compressed layers' codecs on their devices.
@@ -87,10 +89,11 @@ def prepare(
     covered = max_positions(decoder.config) or PASSAGE_TOKENS
     while covered < positions:
         covered *= 2
-    source = (covered, isinstance(tokenizer, str)) if path is None else (str(path), _modified(path))
+    calibration = covered, isinstance(tokenizer, str), text
+    source = calibration if path is None else (str(path), _modified(path))
     if source not in record.profiles:
         record.profiles[source] = (
-            _calibrate(decoder, record, tokenizer, covered)
+            _calibrate(decoder, record, tokenizer, text, covered)
             if path is None
             else Profile.load(path, record.identity)
         )
@@ -150,7 +153,11 @@ def _encoder(tokenizer: Any) -> Encoder | None:
 
 
 def _calibrate(
-    decoder: PreTrainedModel, record: ModelRecord, tokenizer: Any, positions: int
+    decoder: PreTrainedModel,
+    record: ModelRecord,
+    tokenizer: Any,
+    text: CalibrationText,
+    positions: int,
 ) -> Profile:
     replica, config = replicate(decoder), decoder.config
 
@@ -176,8 +183,8 @@ def _calibrate(
     per_layer = getattr(config, "vocab_size_per_layer_input", None) or config.vocab_size
     encode = _encoder(tokenizer)
     vocab_size = config.vocab_size if encode else min(config.vocab_size, per_layer)
-    sample = calibration_sample(encode, vocab_size, positions, unscaled_positions(config))
+    sample = calibration_sample(encode, vocab_size, positions, unscaled_positions(config), text)
     identity = replace(record.identity, config=record.identity.config | {_POSITIONS: positions})
-    profile, origin = cached_profile(identity, sample, run, input_device(decoder))
+    profile, origin = cached_profile(text.recorded_in(identity), sample, run, input_device(decoder))
     logger.info("TurboQuant profile: %s", origin)
     return profile

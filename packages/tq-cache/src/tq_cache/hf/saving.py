@@ -12,6 +12,7 @@ from tq_cache.hf.contents import Contents
 from tq_cache.identity import Identity
 from tq_cache.presets import OPTIONS, Preset
 from tq_cache.store_pools import pools_of
+from tq_cache.text import CalibrationText, own_text_digest
 from tq_core import Codec
 from tq_core.storage import FileFormat, StrPath
 
@@ -76,6 +77,16 @@ class SavedCache:
     def check_model(self, model: Identity) -> None:
         if difference := self.identity.difference(model):
             raise CacheFileError(f"{self.path} is not this model's cache: {difference}")
+
+    def check_text(self, text: CalibrationText) -> None:
+        """Spares a calibration that could not give the cache's profile."""
+        digest = own_text_digest(self.identity)
+        if digest != text.own_digest:
+            remedy = "Pass the text= that it was made with" if digest else "Omit text="
+            raise CacheFileError(
+                f"{self.path} was compressed with the profile of another text. {remedy}, or "
+                "pass its profile as profile=path."
+            )
 
     def check_codecs(self, codecs: Mapping[int, LayerCodecs]) -> None:
         """Pages mean something only to the codecs that wrote them, which come from the profile."""

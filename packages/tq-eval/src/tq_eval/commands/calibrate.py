@@ -36,23 +36,38 @@ def calibrate(
         EngineName, typer.Option(help="Where the profile will be used.")
     ] = EngineName.vllm,
     dtype: Annotated[Dtype, typer.Option(help="That the model will run in.")] = Dtype.auto,
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help="A UTF-8 sample of your own inputs, to calibrate on beside the bundled text.",
+        ),
+    ] = None,
 ) -> None:
-    """Save a model's profile, for hosts that cannot keep one of their own."""
+    """Save a model's profile: for your own text, or for hosts that cannot keep one."""
     from tq_cache import Profile
+    from tq_cache.text import CalibrationText
+    from tq_eval.inputs import load_model, read_text
 
     if output.is_file() and output.stat().st_size and not Profile.is_file(output):
         raise UserError(f"{output} is not a profile, and would be overwritten; choose another -o")
+    # A text that cannot be used is refused before the model loads.
+    own_text = CalibrationText.of(read_text(text)).own if text else None
     if engine is EngineName.vllm:
         require_vllm()
+        from tq_vllm.calibration import text_flags
         from tq_vllm.offline import save_profile
 
+        flags = [f"--dtype={dtype.value}", *(flags or [])]
+        if own_text:
+            flags += text_flags(own_text)
         with starting_vllm():
-            save_profile(model, [f"--dtype={dtype.value}", *(flags or [])], output)
+            save_profile(model, flags, output)
     elif flags:
         raise UserError("flags after -- are for vLLM; remove them, or use --engine vllm")
     else:
         from tq_cache.hf import TurboQuantCache
-        from tq_eval.inputs import load_model
 
-        TurboQuantCache(load_model(model, dtype.value)[0]).profile.save(output)
+        TurboQuantCache(load_model(model, dtype.value)[0], text=own_text).profile.save(output)
     typer.echo(f"Saved {output}")
