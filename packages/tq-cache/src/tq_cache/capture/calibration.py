@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from tq_cache.capture.identity import Identity
 from tq_cache.capture.profile import Profile, ProfileError
@@ -85,9 +86,11 @@ def cached_profile(
             stack.enter_context(_locked(path))
         if profile := ranks.broadcast(_load(path, identity) if ranks.is_leader else None):
             return profile, f"read from {path}"
-        recorder = Recorder()
+        recorder, passages = Recorder(), list(zip(*sample, strict=True))
+        if ranks.is_leader:
+            passages = tqdm(passages, "Calibrating TurboQuant", unit="passage")
         with torch.no_grad(), _WideLinear() if device.type == "cpu" else contextlib.nullcontext():
-            for ids, positions in zip(*sample, strict=True):
+            for ids, positions in passages:
                 run(ids, positions, recorder)
         profile = Profile(identity, weigh(ranks.merge(recorder.measurements(len(sample.ids)))))
         return profile, ranks.broadcast(_save(path, profile) if ranks.is_leader else None)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -24,10 +25,19 @@ from tq_cache.capture.calibration import cached_profile
 from tq_cache.capture.identity import Identity
 from tq_cache.capture.recorder import OutputMap, Recorder, output_projection
 from tq_cache.capture.sample import calibration_sample
+from tq_cache.capture.text import CalibrationText
 from tq_core.precision import without_autocast
 from tq_vllm import host
 from tq_vllm.layers import VllmLayer, recurrent_layers
 from tq_vllm.ranks import Ranks
+
+_TEXT_KEY = "turboquant_text"
+"""Under this key of vLLM's additional config, the user's text reaches every worker."""
+
+
+def text_flags(text: str) -> list[str]:
+    """Returns the flags with which an engine calibrates on `text` beside the bundled one."""
+    return [f"--additional-config.{_TEXT_KEY}={json.dumps(text)}"]
 
 
 @contextlib.contextmanager
@@ -71,13 +81,15 @@ def find_profile(
         return Profile.load(path, identity), f"read from {path}"
     model_config = runner.model_config
     tokenizer = cached_tokenizer_from_config(model_config)
+    text = CalibrationText.of(runner.vllm_config.additional_config.get(_TEXT_KEY))
     sample = calibration_sample(
         None if tokenizer is None else tokenizer.encode,
         model_config.get_vocab_size(),
         model_config.max_model_len,
+        text=text,
     )
     run = functools.partial(_run, runner, layers)
-    return cached_profile(identity, sample, run, runner.device, ranks)
+    return cached_profile(text.recorded_in(identity), sample, run, runner.device, ranks)
 
 
 def _run(
