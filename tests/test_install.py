@@ -65,7 +65,7 @@ def test_contents(wheels, name):
     source = ROOT / "packages" / name / "src"
     data = {str(p.relative_to(source)) for p in source.rglob("*.*") if "__pycache__" not in p.parts}
     assert {f"{name.replace('-', '_')}/py.typed", *data} <= files
-    assert name != "tq-cache" or "tq_cache/calibration.txt" in files
+    assert name != "tq-cache" or "tq_cache/capture/calibration.txt" in files
     for needed in map(Requirement, metadata.get_all("Requires-Dist")):
         assert not needed.url, "an index refuses direct references"
         if needed.name in PACKAGES:

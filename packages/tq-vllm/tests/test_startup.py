@@ -90,7 +90,8 @@ def test_a_named_profile_is_used_if_it_fits_and_refused_if_not(engine, tiny, tmp
 
 
 def test_the_log_says_what_was_gained(engine, save_model, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    # A process's first engine configures logging, which would remove a handler.
+    monkeypatch.setattr(logging.getLogger("vllm.turboquant"), "handle", caplog.handler.handle)
     with engine(save_model(max_position_embeddings=1984), dtype="bfloat16") as llm:
         held = llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
     assert re.search(
