@@ -146,8 +146,6 @@ def test_the_dummy_runs_of_a_start_on_a_gpu(engine, save_model, monkeypatch, fam
 
 ON_A_PRETEND_H100 = """
 import json, os, sys, types
-from unittest import mock
-sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
 sys.modules["vllm._C_stable_libtorch"] = types.ModuleType("absent")
 import torch, vllm.platforms
 from vllm.config import VllmConfig, set_current_vllm_config

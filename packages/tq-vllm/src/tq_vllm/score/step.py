@@ -1,6 +1,7 @@
 """One compressed layer, and the stages of its work in a step. The backend runs them in order."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -11,9 +12,12 @@ from tq_cache.score.prefill import SLAB_TOKENS, Prefill
 from tq_cache.store.codecs import LayerCodecs
 from tq_kernels import ForwardPass, LayerCache
 from tq_kernels.paged import QUEUE_BYTES
-from tq_vllm.layers import VllmLayer
 from tq_vllm.score.metadata import SubBatch
 from tq_vllm.store.pools import PoolNames, view_pools
+
+if TYPE_CHECKING:
+    # Choosing the backend must not import vLLM's model layers, which load CUDA extensions.
+    from tq_vllm.layers import VllmLayer
 
 _PASS_KEY = "turboquant"
 
@@ -33,7 +37,7 @@ class CompressedLayer:
     `codecs` and `pools` are those of the cache it reads.
     """
 
-    layer: VllmLayer
+    layer: "VllmLayer"
     codecs: LayerCodecs
     pools: PoolNames
     num_sinks: int
