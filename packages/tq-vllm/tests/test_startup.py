@@ -126,6 +126,8 @@ def test_the_dummy_runs_of_a_start_on_a_gpu(engine, save_model, monkeypatch, fam
         pools.extend(
             StorageWeakRef(x.kv_cache.untyped_storage()) for x in layers if hasattr(x, "impl")
         )
+        # MLA layers would otherwise set gigabytes aside for the prefill of vLLM's own backends.
+        assert not any(getattr(x, "chunked_prefill_workspace_size", 0) for x in layers)
         cudagraph_utils._teardown_profiling_state(runner)
         return usual(worker)
 
