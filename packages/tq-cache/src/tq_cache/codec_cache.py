@@ -13,6 +13,8 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tq_cache.calibration import profile_directory
 from tq_cache.profile import Profile
 from tq_core import Segment, ShapedCodec
@@ -79,7 +81,8 @@ def _write(path: Path, key: str, codecs: dict[LayerSide, ShapedCodec]) -> None:
     size = sum(codec.nbytes for codec in codecs.values())
     if size > _MAX_FOLDER_BYTES:
         return
-    listing, tensors = [], {}
+    listing = []
+    tensors: dict[str, torch.Tensor] = {}
     for (number, side), codec in codecs.items():
         listing.append([number, side, [astuple(segment) for segment in codec.segments]])
         tensors |= {f"{number}.{side}.{name}": getattr(codec, name) for name in _TENSORS}
