@@ -54,7 +54,7 @@ def test_no_step_holds_both_context_and_question_and_predictions_are_decode_step
 
 
 def test_questions_that_share_a_context_do_not_see_each_other(tiny):
-    context, questions = list(range(3, 250)), [[9, 8, 7], [50] * 40, [100, 4]]
+    context, questions = list(range(3, 250)), [[9, 8, 7], [50] * 40, [100, 60]]
     with starter(Setup(tiny, "transformers", "float32", 512))("tq3") as engine:
         together = list(engine.answer(context, questions, 8))
         assert together == [next(engine.answer(context, [each], 8)) for each in questions]
