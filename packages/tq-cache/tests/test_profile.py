@@ -6,7 +6,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from tq_cache import Profile, ProfileError, capture
+from tq_cache import Profile, ProfileError
+from tq_cache.capture import recorder
 from tq_cache.capture.identity import Identity
 from tq_cache.hf import TurboQuantCache
 from tq_core.storage import FileFormat
@@ -15,9 +16,9 @@ from tq_core.storage import FileFormat
 @pytest.fixture
 def calibrations(monkeypatch):
     """Grows by one entry for each calibration."""
-    calls, original = [], capture.Recorder.measurements
+    calls, original = [], recorder.Recorder.measurements
     monkeypatch.setattr(
-        capture.Recorder, "measurements", lambda *args: calls.append(args) or original(*args)
+        recorder.Recorder, "measurements", lambda *args: calls.append(args) or original(*args)
     )
     return calls
 

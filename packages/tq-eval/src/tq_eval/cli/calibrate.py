@@ -55,14 +55,11 @@ def calibrate(
     own_text = CalibrationText.of(read_text(text)).own if text else None
     if engine is EngineName.vllm:
         require_vllm()
-        from tq_vllm.capture.calibration import text_flags
         from tq_vllm.capture.offline import save_profile
 
         flags = [f"--dtype={dtype.value}", *(flags or [])]
-        if own_text:
-            flags += text_flags(own_text)
         with starting_vllm():
-            save_profile(model, flags, output)
+            save_profile(model, flags, output, own_text)
     elif flags:
         raise UserError("flags after -- are for vLLM; remove them, or use --engine vllm")
     else:

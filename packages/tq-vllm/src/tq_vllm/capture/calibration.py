@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -31,13 +30,8 @@ from tq_vllm import host
 from tq_vllm.layers import VllmLayer, recurrent_layers
 from tq_vllm.ranks import Ranks
 
-_TEXT_KEY = "turboquant_text"
+TEXT_KEY = "turboquant_text"
 """Under this key of vLLM's additional config, the user's text reaches every worker."""
-
-
-def text_flags(text: str) -> list[str]:
-    """Returns the flags with which an engine calibrates on `text` beside the bundled one."""
-    return [f"--additional-config.{_TEXT_KEY}={json.dumps(text)}"]
 
 
 @contextlib.contextmanager
@@ -81,7 +75,7 @@ def find_profile(
         return Profile.load(path, identity), f"read from {path}"
     model_config = runner.model_config
     tokenizer = cached_tokenizer_from_config(model_config)
-    text = CalibrationText.of(runner.vllm_config.additional_config.get(_TEXT_KEY))
+    text = CalibrationText.of(runner.vllm_config.additional_config.get(TEXT_KEY))
     sample = calibration_sample(
         None if tokenizer is None else tokenizer.encode,
         model_config.get_vocab_size(),
