@@ -61,6 +61,15 @@ def test_store_equals_the_reference(kernels, shape):
     )
 
 
+def test_the_errors_of_equal_values_average_out(kernels):
+    problem = Problem(Shape.uniform(128, num_kv_heads=1), [64], kernels)
+    problem.values[0][:] = problem.values[0][0].clone()
+    cache, batch = store_in_steps(store, problem)
+    decoded = reference.read_pages(cache, batch.page_table[0], torch.arange(64, device=kernels))
+    errors = decoded[..., cache.value_offset :] - problem.values[0]
+    assert errors.mean(0).norm() < 0.5 * errors.norm(dim=-1).mean()
+
+
 @pytest.mark.parametrize("chunk", [1, 7, 33, 512])
 def test_any_chunking_leaves_the_same_store(kernels, chunk):
     shape, length = Shape.uniform(16, num_kv_heads=1, window=8), max(70, chunk + 5)

@@ -37,7 +37,9 @@ def test_each_position_comes_from_where_attention_reads_it(kernels, shape, seque
     for actual, (codec, original) in zip(found, sides, strict=True):
         assert torch.equal(actual[~coded], original[low:high][~coded])
         if coded.any() and not (cache.latent and codec is cache.values):
-            decoded = codec.decode(*codec.encode(original[:start].transpose(0, 1)))
+            holds_values = cache.latent or codec is cache.values
+            vectors = original[:start].transpose(0, 1)
+            decoded = codec.decode(*reference.encode(codec, vectors, 0, holds_values))
             expected = decoded.transpose(0, 1)[low:high][coded]
             errors = (actual[coded] - expected).norm(dim=-1) / expected.norm(dim=-1)
             assert errors.max() < 0.005  # Rounding to bfloat16 costs up to 0.004.

@@ -17,15 +17,17 @@ def test_the_reference_reads_sinks_window_and_chunk_exactly_and_the_rest_from_co
     out = torch.empty_like(query)
     reference.attend(query, key, value, cache, batch, problem.scoring, out)
 
-    def as_seen(codec, x):
+    def as_seen(codec, x, holds_values):
         x, coded = x.transpose(0, 1).clone(), slice(4, max(4, start - 31))
-        x[:, coded] = codec.decode(*codec.encode(x[:, :start]))[:, coded]
+        x[:, coded] = codec.decode(*reference.encode(codec, x[:, :start], 0, holds_values))[
+            :, coded
+        ]
         return x
 
     expected = scaled_dot_product_attention(
         query.transpose(0, 1),
-        as_seen(cache.keys, problem.keys[0]),
-        as_seen(cache.values, problem.values[0]),
+        as_seen(cache.keys, problem.keys[0], holds_values=False),
+        as_seen(cache.values, problem.values[0], holds_values=True),
         torch.arange(end) <= torch.arange(start, end)[:, None],
         enable_gqa=True,
     )

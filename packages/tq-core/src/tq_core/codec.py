@@ -134,7 +134,10 @@ class ShapedCodec(Codec):
         )
 
     @without_autocast()
-    def encode(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def encode(
+        self, x: torch.Tensor, gains: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each vector is rounded at `gains [n]` times the usual size, which its scales undo."""
         centred = x.float() - self.mean[:, None]
         targets, probes = centred @ self.analysis, centred @ self.probe
         codes, scales = [], []
@@ -142,7 +145,8 @@ class ShapedCodec(Codec):
             target, probe = targets[..., span], probes[..., span]
             levels = target.new_tensor(segment.levels)
             rms = target.square().mean(-1, keepdim=True).sqrt()
-            pending = target * torch.where(rms > 0, segment.target_rms / rms, 0)
+            target_rms = segment.target_rms * (1 if gains is None else gains[:, None])
+            pending = target * torch.where(rms > 0, target_rms / rms, 0)
             codes.append(_round_in_order(pending, levels, self.feedback[:, span, span]))
             achieved = (probe * levels[codes[-1]]).sum(-1)
             scales.append(torch.where(achieved == 0, 0, (probe * target).sum(-1) / achieved))

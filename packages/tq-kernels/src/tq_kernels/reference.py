@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from tq_core import Codec, Segment
+from tq_core import Codec, Segment, ShapedCodec
 from tq_kernels.layout import PAGE_TOKENS, PAIR_BYTES, Placement, from_planes, to_planes
 from tq_kernels.paged import NO_SCORE, Batch, LayerCache, Scoring
+from tq_kernels.tables import DITHER
 
 SLAB_TOKENS = 512
 
@@ -101,14 +102,26 @@ def read(cache: LayerCache, batch: Batch, sequence: int, low: int, out: torch.Te
     torch.where(positions < batch.exact_starts[sequence], older, recent, out=out)
 
 
+def encode(
+    codec: Codec, x: torch.Tensor, start: int, holds_values: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Encodes `[heads, tokens, dim]` from position `start` on. Values are dithered by position."""
+    if not holds_values or not isinstance(codec, ShapedCodec):
+        return codec.encode(x)
+    slots = torch.arange(start, start + x.shape[1], device=x.device) % PAGE_TOKENS
+    return codec.encode(x, torch.tensor(DITHER, device=x.device)[slots])
+
+
 def store(key: torch.Tensor, value: torch.Tensor, cache: LayerCache, batch: Batch) -> None:
     """Encodes the new tokens into pages, and copies recent tokens and sinks to their pools."""
     pages = cache.pages.transpose(0, 1)
     ring_tokens = batch.recent_table.shape[1] * cache.recent.shape[2]
     for i, rows, _, start, end in _sequences(batch):
         positions = torch.arange(start, end, device=key.device)
-        for x, (codec, placements) in zip((key, value), _stored_codecs(cache), strict=False):
-            codes, scales = codec.encode(x[rows].transpose(0, 1))
+        inputs = [(key, True)] if cache.latent else [(key, False), (value, True)]
+        stored = zip(inputs, _stored_codecs(cache), strict=True)
+        for (x, holds_values), (codec, placements) in stored:
+            codes, scales = encode(codec, x[rows].transpose(0, 1), start, holds_values)
             by_segment = scales.split([segment.scales for segment in codec.segments], -1)
             for segment, place, scale in zip(codec.segments, placements, by_segment, strict=True):
                 blocks, code_bytes, scale_bytes = _page_bytes(

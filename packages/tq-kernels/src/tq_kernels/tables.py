@@ -5,12 +5,21 @@ import torch
 
 from tq_core import Segment
 from tq_core.codebook import nearest
-from tq_kernels.layout import FIELDS, num_parts, num_planes
+from tq_kernels.layout import FIELDS, PAGE_TOKENS, num_parts, num_planes
 
 NEAREST_OFFSET = 128
 """The `NEAREST_*` tables are indexed by `floor(2 * x) + NEAREST_OFFSET`, clamped to their size.
 
 Levels are integers, so the boundaries between them are multiples of a half.
+"""
+
+DITHER = (1 + 0.15 * np.linspace(-1, 1, PAGE_TOKENS)).astype(np.float32)[
+    np.arange(PAGE_TOKENS) * 39 % PAGE_TOKENS
+]
+"""A value is rounded at this multiple of the usual size, according to its slot in the page.
+
+In a run of one token all values are equal. With equal rounding errors too, attention could not
+average those out. Stepping by 39, near 64 over the golden ratio, keeps neighbours' gains apart.
 """
 
 _SIZE = max(FIELDS) + 1

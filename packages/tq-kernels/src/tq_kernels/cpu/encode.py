@@ -22,6 +22,7 @@ from tq_kernels.cpu.threads import (
 from tq_kernels.layout import PAGE_TOKENS, Placement
 from tq_kernels.paged import Batch, LayerCache
 from tq_kernels.tables import (
+    DITHER,
     MASKS,
     NEAREST_CODE,
     NEAREST_LEVEL,
@@ -122,9 +123,13 @@ def _store_token(
     key, value = memory.row_at(job.key, row, head), memory.row_at(job.value, row, head)
     page = memory.block_at(job.pages, seq, head, position // PAGE_TOKENS)
     slot, dtype, value_offset = position % PAGE_TOKENS, job.step.dtype, job.step.value_offset
-    _encode(key, dtype, job.keys, job.key_encoder, head, page, slot, scratch)
+    # With MLA there is no separate value, because the key holds it.
+    key_dither = float32(1) if value_offset else DITHER[slot]
+    _encode(key, dtype, job.keys, job.key_encoder, head, page, slot, key_dither, scratch)
     if value_offset:
-        _encode(value, dtype, job.values, job.value_encoder, head, page, slot, scratch)
+        _encode(
+            value, dtype, job.values, job.value_encoder, head, page, slot, DITHER[slot], scratch
+        )
     for pool, kept in (
         (job.recent, end - position <= job.recent.columns * job.recent.block_tokens),
         (job.sinks, position < job.step.num_sinks),
@@ -151,6 +156,7 @@ def _encode(
     head: int,
     page: Pointer,
     slot: int,
+    dither: float,
     scratch: Pointer,
 ) -> None:
     """Encodes one vector into token `slot` of `page`, as `ShapedCodec.encode` does."""
@@ -168,7 +174,7 @@ def _encode(
         place = memory.placement(codec, segment)
         first = place.start
         feedback = pointer(encoder.feedback, float32) + ((head * width + first) * width + first)
-        centred[0] = _round(target + first, probe + first, feedback, width, place, codes)
+        centred[0] = _round(target + first, probe + first, feedback, width, place, dither, codes)
         memory.write_floats(pointer(centred, uint8), centred, np.int64(16), np.int64(BFLOAT16))
         scales = pointer(page + place.scale_offset, uint16)
         scales[2 * slot + place.scale_half] = pointer(centred, uint16)[0]
@@ -182,13 +188,14 @@ def _round(
     feedback: Pointer,
     stride: int,
     place: Placement,
+    dither: float,
     codes: Pointer,
 ) -> float:
     """Fills `codes` and returns the scale. `pending` starts as the target and is overwritten."""
     width, bits = place.width, place.bits
     target_product, rounded_product = dot(probe, pending, width), float32(0)
     rms = float32(math.sqrt(dot(pending, pending, width) / width))
-    gain = TARGET_RMS[bits] / rms if rms > 0 else float32(0)
+    gain = TARGET_RMS[bits] * dither / rms if rms > 0 else float32(0)
     for i in range(width):
         pending[i] *= gain
     for i in range(width):

@@ -41,6 +41,7 @@ class SegmentRecord(NamedTuple):
     num_kv_heads: Any
     width: Any
     bits: Any
+    is_dithered: Any
     pages: Any
     block_stride: Any
     head_stride: Any
@@ -55,11 +56,12 @@ _RECORD_FIELDS = tl.constexpr(len(SegmentRecord._fields))
 
 
 class RoundingTables(NamedTuple):
-    """Holds the arrays of `tq_kernels.tables` on the device. Their first index is the bits."""
+    """Holds the arrays of `tq_kernels.tables` on the device."""
 
     nearest_code: Any
     nearest_level: Any
     target_rms: Any
+    dither: Any
 
 
 @triton.jit(do_not_specialize=["num_segments"])
@@ -89,6 +91,8 @@ def encode_queue(
     token = first_token + tl.arange(0, TOKENS)
     valid, bits, width = token < entry.num_tokens, segment.bits.to(tl.int32), _size(segment.width)
 
+    is_dithered = valid & (segment.is_dithered != 0)
+    page_slot = tl.load(_pointer(entry.slots, tl.int64) + token, valid, 0) % PAGE_TOKENS
     target_rms = tl.load(rounding.target_rms + bits)
     COPIES: tl.constexpr = THREADS // TOKENS
     copy = tl.arange(0, THREADS)
@@ -104,6 +108,7 @@ def encode_queue(
     pending, probe = _analyse(inputs, valid, segment, head, WIDTH)
     target_product = tl.sum(probe * pending, 1)
     rms = tl.sqrt(tl.sum(pending * pending, 1) / width)
+    target_rms *= tl.load(rounding.dither + page_slot, is_dithered, 1)
     pending *= (target_rms / tl.where(rms > 0, rms, 1))[:, None]
 
     # Within a run coordinates are rounded one by one. A product then takes each error from its own

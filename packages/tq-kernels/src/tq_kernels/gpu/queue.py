@@ -102,7 +102,7 @@ _segment_tables: weakref.WeakKeyDictionary[LayerCache, _SegmentTable] = weakref.
 
 @functools.cache
 def _rounding_tables(device: torch.device) -> RoundingTables:
-    arrays = tables.NEAREST_CODE, tables.NEAREST_LEVEL, tables.TARGET_RMS
+    arrays = tables.NEAREST_CODE, tables.NEAREST_LEVEL, tables.TARGET_RMS, tables.DITHER
     return RoundingTables(*(torch.tensor(array, device=device) for array in arrays))
 
 
@@ -131,6 +131,7 @@ def _build_segment_table(cache: LayerCache) -> _SegmentTable:
                 num_kv_heads=cache.num_kv_heads,
                 width=place.width,
                 bits=place.bits,
+                is_dithered=cache.latent or offset == cache.value_offset,
                 pages=cache.pages.data_ptr(),
                 block_stride=cache.pages.stride(0),
                 head_stride=cache.pages.stride(1),
