@@ -16,9 +16,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all", action="store_true", help="every shape on every architecture")
     choices = limits.ARCHITECTURES
-    parser.add_argument("--arch", type=int, nargs="+", default=choices, choices=choices)
+    parser.add_argument("--arch", type=int, nargs="+", choices=choices)
     parser.add_argument("--no-estimates", action="store_true", help="only the code's own limits")
     arguments = parser.parse_args()
+    if arguments.arch is None:
+        # sm_89 runs the instructions of sm_80 in the shared memory of sm_120.
+        arguments.arch = [arch for arch in choices if arguments.all or arch != 89]
     results: list[bool] = []
 
     def report(verdicts: list[limits.Verdict]) -> None:
