@@ -1,6 +1,8 @@
+import functools
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,10 +18,12 @@ class ModelDtype(StrEnum):
     float16 = "float16"
 
 
-def evaluate(
-    *,
-    model: options.Model = options.DEFAULT_MODEL,
-    preset: options.Presets = None,
+@dataclass(frozen=True, kw_only=True)
+class EvalArguments:
+    """Measure fidelity, needles, RULER and LongBench beside the exact cache and FP8."""
+
+    model: options.Model = options.DEFAULT_MODEL
+    preset: options.Presets = None
     task: Annotated[
         list[str] | None,
         typer.Option(
@@ -27,14 +31,14 @@ def evaluate(
             "suites by lm-eval's name. May be given more than once.",
             show_default="text, recall",
         ),
-    ] = None,
+    ] = None
     length: Annotated[
         list[str] | None,
         typer.Option(
             help="In tokens: 4096, 200k, or max for the model's limit. May be repeated.",
             show_default="by task",
         ),
-    ] = None,
+    ] = None
     samples: Annotated[
         int | None,
         typer.Option(
@@ -43,46 +47,50 @@ def evaluate(
             help="Passages, haystacks or questions for each task and length.",
             show_default="2; 50 for RULER and LongBench",
         ),
-    ] = None,
-    text: options.Text = None,
+    ] = None
+    text: options.Text = None
     engine: Annotated[EngineName, typer.Option(help="What runs the model.")] = (
         EngineName.transformers
-    ),
+    )
     dtype: Annotated[
         ModelDtype | None,
         typer.Option(
             help="The dtype of the weights and the exact cache.", show_default="float32 on a CPU"
         ),
-    ] = None,
-    engine_args: Annotated[str, typer.Option(help="JSON keywords for vLLM's LLM.")] = "{}",
+    ] = None
+    engine_args: Annotated[str, typer.Option(help="JSON keywords for vLLM's LLM.")] = "{}"
     scored: Annotated[
         int, typer.Option(min=32, max=4096, help="Predictions scored in each passage.")
-    ] = 128,
+    ] = 128
     needles: Annotated[
         int, typer.Option(min=1, help="Needles to hide in each haystack and ask for.")
-    ] = 5,
+    ] = 5
     distractors: Annotated[
         int, typer.Option(min=0, help="Extra needles that are never asked for.")
-    ] = 5,
+    ] = 5
     data: Annotated[
         Path | None,
         typer.Option(
             exists=True, file_okay=False, help="RULER's and LongBench's files, instead of the hub."
         ),
-    ] = None,
+    ] = None
     essays: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="A UTF-8 file to replace RULER's essays."),
-    ] = None,
-    chat: Annotated[bool, typer.Option(help="Ask questions through the chat template.")] = True,
-    seed: Annotated[int, typer.Option(help="The seed of the generated samples.")] = 0,
-    output: options.Output = None,
-    json: options.Json = None,
-) -> None:
-    """Measure fidelity, needles, RULER and LongBench beside the exact cache and FP8."""
-    options.refuse_overwrite(json, output, text, essays)
-    lengths = [None if each == "max" else options.token_count(each) for each in length or []]
-    if not isinstance(arguments := parse_json(engine_args, "--engine-args"), dict):
+    ] = None
+    chat: Annotated[bool, typer.Option(help="Ask questions through the chat template.")] = True
+    seed: Annotated[int, typer.Option(help="The seed of the generated samples.")] = 0
+    output: options.Output = None
+    json: options.Json = None
+
+
+# typer reads the command's options and its help from the class that this function wraps.
+@functools.wraps(EvalArguments, updated=())
+def evaluate(**given: Any) -> None:
+    args = EvalArguments(**given)
+    options.refuse_overwrite(args.json, args.output, args.text, args.essays)
+    lengths = [None if each == "max" else options.token_count(each) for each in args.length or []]
+    if not isinstance(arguments := parse_json(args.engine_args, "--engine-args"), dict):
         raise UserError('--engine-args must be an object, such as {"tensor_parallel_size": 2}')
 
     from tq_eval.quality.evaluate import EvalOptions, run_evaluation
@@ -92,27 +100,27 @@ def evaluate(
     from tq_eval.results.summary import as_json
 
     eval_options = EvalOptions(
-        model=model,
-        engine=engine.value,
-        dtype=dtype.value if dtype else None,
+        model=args.model,
+        engine=args.engine.value,
+        dtype=args.dtype.value if args.dtype else None,
         engine_arguments=arguments,
-        presets=preset or ["tq4"],
-        tasks=task or ["text", "recall"],
+        presets=args.preset or ["tq4"],
+        tasks=args.task or ["text", "recall"],
         lengths=lengths,
-        samples=samples,
-        text=text,
-        essays=essays,
-        data=data,
+        samples=args.samples,
+        text=args.text,
+        essays=args.essays,
+        data=args.data,
         task_settings={
-            "scored": scored,
-            "needles": needles,
-            "distractors": distractors,
-            "chat": chat,
-            "seed": seed,
+            "scored": args.scored,
+            "needles": args.needles,
+            "distractors": args.distractors,
+            "chat": args.chat,
+            "seed": args.seed,
         },
     )
-    results, complete = run_evaluation(eval_options, output)
+    results, complete = run_evaluation(eval_options, args.output)
     print_tables(result_tables(results))
-    write_json(json, "eval", as_json(results), engine=engine.value)
+    write_json(args.json, "eval", as_json(results), engine=args.engine.value)
     if not complete:
         raise typer.Exit(1)
