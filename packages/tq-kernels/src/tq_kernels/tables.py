@@ -13,9 +13,8 @@ NEAREST_OFFSET = 128
 Levels are integers, so the boundaries between them are multiples of a half.
 """
 
-DITHER = (1 + 0.15 * np.linspace(-1, 1, PAGE_TOKENS)).astype(np.float32)[
-    np.arange(PAGE_TOKENS) * 39 % PAGE_TOKENS
-]
+_GAINS = (1 + 0.15 * np.linspace(-1, 1, PAGE_TOKENS)).astype(np.float32)
+DITHER = _GAINS[np.arange(PAGE_TOKENS) * 39 % PAGE_TOKENS]
 """A value is rounded at this multiple of the usual size, according to its slot in the page.
 
 In a run of one token all values are equal. With equal rounding errors too, attention could not

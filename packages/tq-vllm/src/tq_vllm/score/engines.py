@@ -133,7 +133,7 @@ def choose_prefills(
         if config.lora_config and config.model_config.use_mla:
             raise ValueError("it cannot apply LoRA to MLA's history")
         engine = ENGINES[name](device)
-        for layer in _one_of_each_kind(layers, device):
+        for layer in _one_of_each_kind(layers):
             query, key, value = layer.blank_token(device)
             check_engine(engine, query, *layer.expand(key, value), layer.scoring)
     except Exception as error:  # Imports, compilers and kernels each raise their own kind.
@@ -146,12 +146,6 @@ def choose_prefills(
     return {layer.number: Prefill(engine, layer.scoring, layer.expand) for layer in layers}, name
 
 
-def _one_of_each_kind(layers: Iterable[VllmLayer], device: torch.device) -> Iterable[VllmLayer]:
-    """Keeps one layer for each shape, dtype, window and cap, which is all that the check reads."""
-
-    def kind(layer: VllmLayer) -> object:
-        query, key, value = layer.blank_token(device)
-        tensors = [(x.shape, x.dtype) for x in (query, *layer.expand(key, value))]
-        return (*tensors, layer.scoring.sliding_window, layer.scoring.soft_cap)
-
-    return {kind(layer): layer for layer in layers}.values()
+def _one_of_each_kind(layers: Iterable[VllmLayer]) -> Iterable[VllmLayer]:
+    """Keeps one layer for each shape, dtype and soft cap, which is all that the check reads."""
+    return {(x.shape, x.module.act_dtype, x.scoring.soft_cap): x for x in layers}.values()
